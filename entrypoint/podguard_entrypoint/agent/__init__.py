@@ -1,0 +1,9 @@
+"""The launcher's hands inside a pod: gates it, runs the job, serves its output and results.
+
+Its files lie on the pod's volume, which outlives a restart of the container:
+
+    RUN/job/               the project, and the job's working directory
+    RUN/baseline.json      the files as they were before the job started
+    RUN/finished.json      present once the job has ended by itself
+    RUN/attempt-N/         the agent itself, its clocks and state, and the job's output
+"""

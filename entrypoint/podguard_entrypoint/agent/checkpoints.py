@@ -1,0 +1,87 @@
+"""Snapshots of the checkpoint folder, taken only when it is whole."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import time
+import zipfile
+
+from .listing import Entry, being_written, version_of, walk
+
+_QUIET = 1.0
+_COPY_UP_TO = 256 << 20
+_MAX_HEADER = 100 << 20
+
+
+class Snapshots:
+    def __init__(self, staging: str) -> None:
+        self._staging = staging
+        self._originals: list[Entry] = []
+        self._staged: list[Entry] | None = None
+
+    def take(self, folder: str) -> list[Entry] | None:
+        """Set the folder's files aside for download, or return None if now is not the moment.
+
+        A checkpoint may be several files, so it must have stood still for a moment, with none of
+        them open for writing, and must be the same after the snapshot as before.
+        """
+        before = sorted(walk(folder))
+        if self._staged and before == self._originals:
+            return self._staged
+        files = [entry for entry in before if entry.link is None]
+        if len(files) > 1:
+            newest = max(int(entry.version.split("-", 1)[1]) for entry in files) / 1e9
+            time.sleep(min(_QUIET, max(0, newest + _QUIET - time.time())))
+        if not files or being_written() & {entry.path for entry in files}:
+            return None
+        self._originals, self._staged = before, None
+        shutil.rmtree(self._staging, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.makedirs(self._staging)
+            staged = [_set_aside(entry, f"{self._staging}/{n}") for n, entry in enumerate(before)]
+            if sorted(walk(folder)) == before and all(map(_is_whole, staged)):
+                self._staged = staged
+        return self._staged
+
+
+def is_intact(folder: str) -> bool:
+    files = list(walk(folder))
+    return bool(files) and all(_is_whole(entry) for entry in files)
+
+
+def _set_aside(entry: Entry, path: str) -> Entry:
+    """Copy a small file. Link a large one: a second copy might fill the job's disk."""
+    if entry.link is not None:
+        return entry
+    if entry.size > _COPY_UP_TO:
+        try:
+            os.link(entry.path, path)
+        except OSError:
+            return entry  # reads check the version, so the original will do while it lasts
+    else:
+        shutil.copy2(entry.path, path)
+    return entry._replace(path=path, version=version_of(os.stat(path)))
+
+
+def _is_whole(entry: Entry) -> bool:
+    """Catch a file that a kill cut short, in the formats that can tell: zip and safetensors."""
+    if entry.link is not None:
+        return True
+    if not entry.size:
+        return not entry.name.endswith((".pt", ".pth", ".ckpt", ".safetensors"))
+    with open(entry.path, "rb") as file:
+        start = file.read(8)
+        if start.startswith(b"PK\x03\x04"):  # torch.save and numpy.savez
+            return zipfile.is_zipfile(file)
+        if not entry.name.endswith(".safetensors"):
+            return True
+        length = int.from_bytes(start, "little")
+        try:
+            tensors = json.loads(file.read(min(length, _MAX_HEADER))).values()
+            ends = [tensor["data_offsets"][1] for tensor in tensors if "data_offsets" in tensor]
+        except (ValueError, TypeError, AttributeError):
+            return False
+        return bool(entry.size >= 8 + length + max(ends, default=0))

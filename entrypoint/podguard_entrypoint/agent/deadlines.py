@@ -1,0 +1,76 @@
+"""The deadlines inside the pod, which hold when the launcher is gone."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from .. import own_pod
+from .protocol import Ending, Phase
+from .state import State
+from .workflow import Workflow
+
+_TICK = 0.2
+_LINGER_PAST_BUDGET = 60.0
+_LONGEST_PAUSE = 60.0
+
+
+def enforce(state: State, workflow: Workflow, wait_for_launcher: float) -> None:
+    """Watch the clocks. Returns only where there is no provider to ask, and exiting will do."""
+    pause = 1.0
+    while True:
+        time.sleep(_TICK)
+        state.save_clocks()
+        now = time.time()
+        ending = overdue(state, now)
+        if ending:
+            workflow.end_early(ending)
+        elif is_abandoned(state, now, wait_for_launcher):
+            pod = own_pod.recognise(os.environ)
+            state.update(stopping=True)
+            if pod is None:
+                return
+            state.update(stopping=_leave(state, pod))
+            time.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+def overdue(state: State, now: float) -> str | None:
+    """Return the limit that the work in progress has reached, if any."""
+    plan = state.plan
+    if plan is None or state["phase"] == Phase.ENDED or state["ending"]:
+        return None
+    if state["expires"] and now >= state["expires"]:
+        return Ending.BUDGET
+    if state["phase"] == Phase.RUNNING and now - state["since"] >= plan.timeout:
+        return Ending.TIMEOUT
+    if state["phase"] == Phase.SETUP and now - state["since"] >= plan.setup_timeout:
+        return Ending.SETUP_TIMEOUT
+    return None
+
+
+def is_abandoned(state: State, now: float, wait_for_launcher: float) -> bool:
+    """Whether the pod has waited long enough for a launcher that does not come."""
+    plan = state.plan
+    if state["dismissed"]:
+        return True
+    if state["phase"] in (Phase.NEW, Phase.GATING, Phase.GATED, Phase.READY) or plan is None:
+        return bool(now - state["contact"] >= wait_for_launcher)
+    if state["phase"] != Phase.ENDED:
+        return False
+    patience = max(plan.linger, plan.keep_on_failure if state["exit_code"] != 0 else 0)
+    if state["expires"] and now >= state["expires"]:
+        patience = min(patience, _LINGER_PAST_BUDGET)
+    return bool(now - max(state["contact"], state["since"]) >= patience)
+
+
+def _leave(state: State, pod: own_pod.OwnPod) -> bool:
+    """Delete the pod if that loses nothing, else stop it. Return whether it is being stopped."""
+    plan = state.plan
+    if not state["job_started"] or state["released"] or state["dismissed"]:
+        return not pod.delete() and pod.stop()
+    if pod.stop():
+        return True
+    if plan and plan.lasting_volume:
+        pod.delete()
+    return False

@@ -1,0 +1,51 @@
+"""Where the loader hands over to the agent."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from typing import NoReturn
+
+from ..container.process import act_as_init
+from . import deadlines
+from .loader import setting
+from .output import Output
+from .protocol import Ending, Phase
+from .server import Server
+from .state import State
+from .verbs import Verbs
+from .workflow import Workflow
+
+_TIME_TO_SAVE = 8.0
+
+
+def main() -> NoReturn:
+    if os.getpid() == 1:
+        os._exit(act_as_init(_serve))
+    _serve()
+    os._exit(0)
+
+
+def _serve() -> None:
+    state = State(setting("DIR"))
+    output = Output(os.path.join(state.folder, "output"), state.changed)
+    workflow = Workflow(state, output)
+
+    def shut_down(number: int) -> None:
+        """The container is being stopped. A job that then exits cleanly has not finished."""
+        with state.changed:
+            if state["phase"] == Phase.RUNNING:
+                workflow.end_early(Ending.INTERRUPTED)
+                state.changed.wait_for(lambda: state["phase"] == Phase.ENDED, _TIME_TO_SAVE)
+            state.update(stopping=True)
+            os._exit(128 + number)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda n, _: threading.Thread(target=shut_down, args=(n,)).start())
+
+    pem = os.path.join(state.folder, "tls.pem") if setting("TLS0") else None
+    verbs = Verbs(state, output, workflow)
+    server = Server(int(setting("PORT")), setting("SECRET"), pem, verbs, state.note_contact)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    deadlines.enforce(state, workflow, float(setting("WAIT")))

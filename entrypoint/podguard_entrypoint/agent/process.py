@@ -1,0 +1,99 @@
+"""A command that runs in a process group of its own, with its output in a log."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+from typing import IO, Mapping, Sequence
+
+from .output import Output
+from .protocol import STDERR, STDOUT
+
+_STRAGGLERS_GRACE = 5.0
+# The shell gives a missing or unrunnable command the usual message and code.
+_THROUGH_SHELL = ("/bin/sh", "-c", 'exec "$@"', "podguard")
+
+
+class Process:
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        cwd: str,
+        output: Output,
+        *,
+        streams: tuple[int, int] = (STDOUT, STDERR),
+        interactive: bool = False,
+        terminal: Sequence[int] | None = None,
+    ) -> None:
+        # Text is UTF-8 on the wire, and stays so in an image whose locale is not.
+        words = [_encoded(word) for word in (*_THROUGH_SHELL, *command)]
+        variables = {_encoded(name): _encoded(value) for name, value in env.items()}
+        ours, theirs = _open_terminal(terminal) if terminal else (None, None)
+        self._process = subprocess.Popen(
+            words,
+            stdin=theirs or (subprocess.PIPE if interactive else subprocess.DEVNULL),
+            stdout=theirs or subprocess.PIPE,
+            stderr=theirs or subprocess.PIPE,
+            env=variables,
+            cwd=cwd,
+            start_new_session=True,
+            preexec_fn=_adopt_terminal if terminal else None,  # noqa: PLW1509
+            bufsize=0,
+        )
+        if theirs:
+            os.close(theirs)
+        self.stdin = ours or self._process.stdin
+        pipes = (ours or self._process.stdout, self._process.stderr)
+        self._copiers = [output.follow(p, stream) for p, stream in zip(pipes, streams) if p]
+
+    def wait(self) -> int:
+        """Return the exit code as a shell would, as soon as the command itself has ended."""
+        status = self._process.wait()
+        return 128 - status if status < 0 else status
+
+    def drain(self) -> None:
+        """Take in the rest of the output, and end whatever the command left running."""
+        deadline = time.monotonic() + _STRAGGLERS_GRACE
+        for copier in self._copiers:
+            copier.join(max(0, deadline - time.monotonic()))
+        self.signal(signal.SIGKILL)
+        for copier in self._copiers:
+            copier.join(_STRAGGLERS_GRACE)
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(self._process.pid, number)
+
+    def end(self, number: int, grace: float) -> None:
+        """Signal the group, and kill it if the command is still there after `grace` seconds."""
+        self.signal(number)
+        timer = threading.Timer(grace, self._kill_if_alive)
+        timer.daemon = True
+        timer.start()
+
+    def _kill_if_alive(self) -> None:
+        if self._process.returncode is None:
+            self.signal(signal.SIGKILL)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _open_terminal(size: Sequence[int]) -> tuple[IO[bytes], int]:
+    import fcntl
+    import struct
+    import termios
+
+    ours, theirs = os.openpty()
+    fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
+    return os.fdopen(ours, "r+b", buffering=0), theirs
+
+
+def _adopt_terminal() -> None:
+    os.close(os.open(os.ttyname(0), os.O_RDWR))  # a session leader's first terminal controls it

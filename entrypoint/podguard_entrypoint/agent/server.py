@@ -1,0 +1,84 @@
+"""The agent's port. It is public, so without the attempt's secret it only ever says 401."""
+
+from __future__ import annotations
+
+import hmac
+import ssl
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Callable
+
+from . import protocol
+from .verbs import Verbs
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(
+        self,
+        port: int,
+        secret_hash: str,
+        pem: str | None,
+        verbs: Verbs,
+        on_contact: Callable[[], None],
+    ) -> None:
+        super().__init__(("0.0.0.0", port), _Handler)
+        self.secret_hash = secret_hash
+        self.verbs = verbs
+        self.on_contact = on_contact
+        if pem:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(pem)
+            # Shaking hands in the request's own thread keeps a silent caller from blocking others.
+            self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Strangers and broken connections are routine on a public port."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    protocol_version = "HTTP/1.1"
+    timeout = 60
+    disable_nagle_algorithm = True
+
+    def do_POST(self) -> None:
+        given = protocol.checksum(self.headers.get("Authorization", "").encode())
+        if not hmac.compare_digest(given, self.server.secret_hash):
+            return self.send_error(401)
+        self.server.on_contact()
+        length = int(self.headers.get("Content-Length", 0))
+        message = self.rfile.read(length) if 0 <= length <= protocol.MAX_MESSAGE else b""
+        if protocol.checksum(message) != self.headers.get(protocol.CHECKSUM_HEADER):
+            self.close_connection = True
+            return self._answer(400, protocol.pack({"error": "the request was damaged"}))
+        try:
+            status, answer = 200, protocol.pack(*self._dispatch(message))
+        except Exception as error:  # the launcher shows it; the agent must live on
+            status, answer = 422, protocol.pack({"error": f"{type(error).__name__}: {error}"})
+        return self._answer(status, answer)
+
+    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
+        self.close_connection = True
+        self.send_response_only(401)
+        self.send_header("Content-Length", "0")
+        self.send_header("Connection", "close")
+        self.end_headers()
+
+    def _dispatch(self, message: bytes) -> Any:
+        prefix, _, verb = self.path.rpartition("/")
+        if prefix != f"/v{protocol.VERSION}" or verb.startswith("_"):
+            raise LookupError(f"there is no {self.path}")
+        fields, data = protocol.unpack(message)
+        return getattr(self.server.verbs, verb)(**fields, **({"data": data} if data else {}))
+
+    def _answer(self, status: int, message: bytes) -> None:
+        self.send_response_only(status)
+        self.send_header("Content-Type", "application/octet-stream")
+        self.send_header("Content-Length", str(len(message)))
+        self.send_header(protocol.CHECKSUM_HEADER, protocol.checksum(message))
+        self.end_headers()
+        self.wfile.write(message)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """The provider's log is for verdicts, not for requests."""

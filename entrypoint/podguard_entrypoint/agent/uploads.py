@@ -1,0 +1,71 @@
+"""Archives that arrive in pieces, and unpacking that cannot write outside its folder."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tarfile
+
+NAMES = ("project", "checkpoint")
+
+
+class BadArchiveError(Exception):
+    pass
+
+
+def path_of(folder: str, name: str) -> str:
+    if name not in NAMES:
+        raise BadArchiveError(f"there is no upload called {name!r}")
+    return os.path.join(folder, f"{name}.tar")
+
+
+def receive(path: str, offset: int, data: bytes) -> int:
+    """Store a piece if it leaves no gap, and return how much has arrived."""
+    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+        if data and offset <= file.seek(0, os.SEEK_END):
+            file.seek(offset)
+            file.write(data)
+        return file.seek(0, os.SEEK_END)
+
+
+def digest(path: str) -> str:
+    result = hashlib.sha256()
+    with open(path, "rb") as file:
+        for block in iter(lambda: file.read(1 << 20), b""):
+            result.update(block)
+    return result.hexdigest()
+
+
+def inside(root: str, relative: str) -> str:
+    """Return where `relative` lies under `root`, following links in all but its last part."""
+    root = os.path.realpath(root)
+    folder, name = os.path.split(os.path.join(root, relative).rstrip(os.sep))
+    folder = os.path.realpath(folder)
+    if name in ("", ".", "..") or os.path.commonpath([root, folder]) != root:
+        raise BadArchiveError(f"{relative!r} leads outside its folder")
+    return os.path.join(folder, name)
+
+
+def unpack(archive: str, root: str) -> None:
+    os.makedirs(root, exist_ok=True)
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            path = inside(root, member.name)
+            os.makedirs(path if member.isdir() else os.path.dirname(path), exist_ok=True)
+            if member.isdir():
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)  # never write through a link that an earlier member made
+            content = tar.extractfile(member) if member.isfile() else None
+            if member.issym():
+                os.symlink(member.linkname, path)
+            elif content:
+                with open(path, "xb") as file:
+                    shutil.copyfileobj(content, file)
+                with contextlib.suppress(PermissionError):  # some network volumes keep neither
+                    os.chmod(path, member.mode & 0o777)
+                    os.utime(path, (member.mtime, member.mtime))
+            else:
+                raise BadArchiveError(f"{member.name!r} is neither a file, a folder nor a link")

@@ -1,0 +1,110 @@
+"""What the launcher can ask of the agent. Each public method is one verb of the protocol."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any, Dict, Tuple
+
+from . import environment, uploads
+from .downloads import Downloads
+from .output import Output
+from .protocol import MAX_WAIT, VERSION, Ending, Job, Plan
+from .sessions import Session
+from .state import State
+from .workflow import Workflow
+
+Answer = Tuple[Dict[str, Any], bytes]
+_DONE: Answer = ({}, b"")
+_SHOWN = ("revision", "phase", "boots", "ending", "exit_code")
+
+
+class Verbs:
+    def __init__(self, state: State, output: Output, workflow: Workflow) -> None:
+        self._state = state
+        self._output = output
+        self._workflow = workflow
+        self._downloads = Downloads(state)
+        self._sessions: dict[str, Session] = {}
+
+    def status(self, revision: int = 0, offset: int | None = None, wait: float = 0) -> Answer:
+        """Wait for news, then return the state and the output from `offset` on."""
+        state, output = self._state, self._output
+
+        def has_news() -> bool:
+            return state["revision"] != revision or (offset is not None and output.size > offset)
+
+        with state.changed:
+            state.changed.wait_for(has_news, min(wait, MAX_WAIT))
+            fields = {key: state[key] for key in _SHOWN}
+            age = time.time() - state["job_started"] if state["job_started"] else None
+            fields.update(protocol=VERSION, output_size=output.size, job_age=age)
+            if state["revision"] != revision:
+                fields.update(first_gate=state["first_gate"], second_gate=state["second_gate"])
+        return fields, b"" if offset is None else output.read(offset)
+
+    def configure(self, job: dict[str, Any], plan: dict[str, Any]) -> Answer:
+        self._workflow.configure(Job(**job), Plan(**plan))
+        return _DONE
+
+    def upload(self, name: str, offset: int, data: bytes = b"") -> Answer:
+        path = uploads.path_of(self._state.folder, name)
+        return {"size": uploads.receive(path, offset, data)}, b""
+
+    def prepare(self, digests: dict[str, str]) -> Answer:
+        self._workflow.prepare(digests)
+        return _DONE
+
+    def go(self) -> Answer:
+        self._workflow.go()
+        return _DONE
+
+    def cancel(self, signal: int, ending: str = Ending.CANCELLED) -> Answer:
+        self._workflow.end_early(ending, signal)
+        return _DONE
+
+    def listing(self, what: str, token: str, start: int) -> Answer:
+        return self._downloads.page(what, token, start), b""
+
+    def read(self, token: str, pieces: list[list[int]]) -> Answer:
+        return self._downloads.read(token, pieces)
+
+    def release(self) -> Answer:
+        """The results are safe at home, so the pod may delete itself."""
+        self._state.update(released=True)
+        return _DONE
+
+    def dismiss(self) -> Answer:
+        """The launcher's key no longer works, so the pod is to delete itself now."""
+        self._state.update(dismissed=True)
+        return _DONE
+
+    def exec_start(
+        self,
+        session: str,
+        job: dict[str, Any],
+        interactive: bool,
+        terminal: list[int] | None,
+    ) -> Answer:
+        state, wanted = self._state, Job(**job)
+        if session not in self._sessions:
+            self._sessions[session] = Session(
+                wanted.command,
+                environment.for_job(wanted, state),
+                state.job_folder if os.path.isdir(state.job_folder) else state.run_folder,
+                os.path.join(state.folder, f"exec-{len(self._sessions)}"),
+                interactive=interactive,
+                terminal=terminal,
+            )
+        return _DONE
+
+    def exec_read(self, session: str, offset: int) -> Answer:
+        return self._sessions[session].read(offset)
+
+    def exec_write(self, session: str, offset: int, data: bytes = b"") -> Answer:
+        self._sessions[session].write(offset, data)
+        return _DONE
+
+    def exec_signal(self, session: str, signal: int) -> Answer:
+        self._sessions[session].process.signal(signal)
+        return _DONE

@@ -1,0 +1,29 @@
+"""This package as one file, `podguard-entrypoint.pyz`. The same source gives the same bytes."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from functools import lru_cache
+from pathlib import Path
+
+_MAIN = "from podguard_entrypoint.cli import main\nraise SystemExit(main())\n"
+
+
+@lru_cache(maxsize=None)
+def build() -> bytes:
+    package = Path(__file__).parent
+    files = {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for pattern in ("*.py", "*.json")
+        for path in package.rglob(pattern)
+    }
+    buffer = io.BytesIO()
+    buffer.write(b"#!/usr/bin/env python3\n")
+    # Stored, not deflated: zlib's output differs between its versions, and a Python may lack it.
+    with zipfile.ZipFile(buffer, "a") as archive:
+        for name, content in sorted({**files, "__main__.py": _MAIN.encode()}.items()):
+            member = zipfile.ZipInfo(name)
+            member.create_system, member.external_attr = 3, 0o100644 << 16
+            archive.writestr(member, content)
+    return buffer.getvalue()

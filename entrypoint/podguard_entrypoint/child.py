@@ -1,0 +1,150 @@
+"""Helper processes that report in JSON lines. A sick driver may hang or crash them, but not us."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from typing import IO, Any, Callable, Mapping, Sequence
+
+# The package's folder leaves sys.path again at once: it may be a site-packages with another torch.
+_BOOTSTRAP = """\
+import sys
+sys.path[:] = [sys.argv[1]] + [p for p in sys.path if p]
+import podguard_entrypoint
+del sys.path[0]
+from podguard_entrypoint.child import serve
+serve(*sys.argv[2:])"""
+_TAIL_BYTES = 16 << 10
+_UNKILLABLE_AFTER = 5.0
+
+Send = Callable[[Mapping[str, Any]], None]
+
+
+class Child:
+    """A process in a group of its own. Closing it ends the whole group."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        *,
+        reports: bool = True,
+    ) -> None:
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE if reports else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if reports else subprocess.STDOUT,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+        )
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._tail = b""
+        noise = self._process.stderr if reports else self._process.stdout
+        self._tail_reader = _in_background(self._keep_tail, noise)
+        if reports:
+            _in_background(self._parse, self._process.stdout)
+
+    @classmethod
+    def of_module(
+        cls,
+        module: str,
+        argument: Any = None,
+        *,
+        python: str = sys.executable,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+    ) -> Child:
+        """Call `work(argument, send)` of one of our modules, in any Python."""
+        root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+        return cls([python, "-c", _BOOTSTRAP, root, module, json.dumps(argument)], env, cwd)
+
+    def __enter__(self) -> Child:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def receive(self, timeout: float) -> Any:
+        """Return the next message, or None once the process has no more. Raises TimeoutError."""
+        try:
+            return self._messages.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError from None
+
+    def wait(self, timeout: float) -> int | None:
+        """Return the exit status, or None if the process is still running."""
+        try:
+            return self._process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+
+    def ending(self) -> str:
+        """Say how the process ended."""
+        status = self.wait(_UNKILLABLE_AFTER)
+        if status is None or status >= 0:
+            return f"exited with status {status}" if status is not None else "stopped answering"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+    def last_output(self) -> str:
+        self._tail_reader.join(1)
+        return self._tail.decode(errors="replace")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":
+                self._process.kill()
+            else:
+                os.killpg(self._process.pid, signal.SIGKILL)
+        if self._process.stdin:
+            self._process.stdin.close()
+        self.wait(_UNKILLABLE_AFTER)  # a process stuck inside the driver outlives even SIGKILL
+
+    def _parse(self, stream: IO[bytes]) -> None:
+        with stream:
+            for line in stream:
+                if line.startswith(b"{"):  # a site hook may have printed something first
+                    with contextlib.suppress(ValueError):
+                        self._messages.put(json.loads(line))
+        self._messages.put(None)
+
+    def _keep_tail(self, stream: IO[bytes]) -> None:
+        with stream:
+            for block in iter(lambda: os.read(stream.fileno(), _TAIL_BYTES), b""):
+                self._tail = (self._tail + block)[-_TAIL_BYTES:]
+
+
+def serve(module: str, argument: str) -> None:
+    """Be the process that `Child.of_module` starts."""
+    import importlib
+
+    channel = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    if sys.platform != "win32":
+        _in_background(_end_with_parent)
+
+    def send(message: Mapping[str, Any]) -> None:
+        print("\n" + json.dumps(message), file=channel, flush=True)
+
+    importlib.import_module(f"{__package__}.{module}").work(json.loads(argument), send)
+    os._exit(0)  # unloading torch or the driver is slow, and can hang
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)  # returns when the parent's end closes, however the parent died
+    os.killpg(0, signal.SIGKILL)
+
+
+def _in_background(function: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,142 @@
+"""`podguard-entrypoint`: the gate, then the container's command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from typing import NoReturn, Sequence
+
+from . import __version__, own_pod
+from .container import process
+from .errors import PodguardError, UsageError
+from .facts import Rental
+from .gate import Options, check_expected, run_gate
+from .render import render, wants_colour
+from .report import Report
+
+_ON_FAIL = ("exit", "warn", "stop", "terminate")
+_ON_EXIT = ("exit", "stop", "terminate")
+_SWITCHES = {
+    "static": "run no kernels",
+    "strict": "fail on warnings too",
+    "json": "print the report as JSON",
+}
+_VALUES = {
+    "python": ("PATH", "the Python to check (default: the command's, or one that has torch)"),
+    "smoke": ("CMD", "a shell command that must succeed too"),
+    "expect-gpu": ("GPUS", "check the software against these GPUs, such as 'A40,RTX 5090'"),
+    "on-fail": ("ACTION", f"{', '.join(_ON_FAIL)} (default: stop on a rented pod, else exit)"),
+    "on-exit": ("ACTION", f"{', '.join(_ON_EXIT)}, once the command has ended (default: exit)"),
+    "notify": ("URL", "post the report here when the gate fails or the pod is ended"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (the command goes after --)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        process.leave_on_signals()
+        return _run(_parse(list(sys.argv[1:] if argv is None else argv)))
+    except PodguardError as error:
+        print(f"podguard: {error}", file=sys.stderr)
+        return error.exit_code
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    pod = own_pod.recognise(os.environ)
+    command: list[str] = arguments.command
+    if pod and command and arguments.on_exit != "exit":
+        from .container.ending import Ending
+
+        ending = Ending(pod, command, arguments.notify)
+        if ending.earlier_exit_code is not None:
+            return ending.refuse_second_run(arguments.on_exit)
+
+    report = _check(arguments, Rental(pod.gpus) if pod and pod.gpus else None)
+    stream = sys.stderr if command else sys.stdout  # the job's own output stays its own
+    text = json.dumps(report.to_json()) if arguments.json else None
+    print(text or render(report, colour=wants_colour(stream)), file=stream, flush=True)
+
+    if report.verdict == "fail":
+        from .container.ending import Ending
+
+        Ending(pod, command, arguments.notify).gate_failed(report, arguments.on_fail)
+        if arguments.on_fail != "warn":
+            return report.exit_code
+    if not command:
+        return 0 if report.verdict == "fail" else report.exit_code
+    if arguments.on_exit == "exit":
+        process.become(command)
+    from .container.ending import Ending
+
+    exit_code = process.supervise(command)
+    Ending(pod, command, arguments.notify).job_ended(report, exit_code, arguments.on_exit)
+    return exit_code
+
+
+def _check(arguments: argparse.Namespace, rental: Rental | None) -> Report:
+    options = Options(
+        command=tuple(arguments.command),
+        python=arguments.python,
+        kernels="none" if arguments.static else "all",
+        require=split_names(arguments.require or [os.environ.get("PODGUARD_REQUIRE", "")]),
+        smoke=arguments.smoke,
+        strict=arguments.strict,
+        rental=rental,
+    )
+    if arguments.expect_gpu:
+        expected = check_expected(options, arguments.expect_gpu)
+        if expected.verdict == "fail" or not arguments.command:
+            return expected
+    return run_gate(options)
+
+
+def split_names(values: Sequence[str]) -> tuple[str, ...]:
+    """Flatten an option that may be repeated, or list several names with commas."""
+    return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="podguard-entrypoint",
+        usage="%(prog)s [OPTIONS] [-- COMMAND ...]",
+        description="Prove that this machine's GPUs can run its software, then run COMMAND.",
+        epilog="Each option is also a variable: --on-fail is PODGUARD_ON_FAIL.",
+        allow_abbrev=False,
+    )
+    for name, (metavar, text) in _VALUES.items():
+        parser.add_argument(f"--{name}", metavar=metavar, help=text, default=_variable(name))
+    text = "a package, binary or folder that must be present and run on the GPU"
+    parser.add_argument("--require", action="append", metavar="PACKAGE", help=text)
+    for name, text in _SWITCHES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text, default=_switch(name))
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    arguments = parser.parse_args(words)
+    # argparse drops a varying number of "--", and the command must keep its own.
+    start = len(words) - len(arguments.command)
+    arguments.command = words[start + (words[start : start + 1] == ["--"]) :]
+    arguments.on_exit = arguments.on_exit or "exit"
+    for name, choices in (("on-fail", _ON_FAIL), ("on-exit", _ON_EXIT)):
+        value = getattr(arguments, name.replace("-", "_"))
+        if value not in (None, *choices):
+            raise UsageError(f"--{name} takes {', '.join(choices)}, not {value!r}")
+    if arguments.notify and not arguments.notify.startswith(("http://", "https://")):
+        raise UsageError("--notify takes an http:// or https:// URL")
+    return arguments
+
+
+def _variable(option: str) -> str | None:
+    return os.environ.get(f"PODGUARD_{option.upper().replace('-', '_')}") or None
+
+
+def _switch(option: str) -> bool:
+    value = (_variable(option) or "0").lower()
+    if value not in ("0", "1", "true", "false", "yes", "no", "on", "off"):
+        raise UsageError(f"PODGUARD_{option.upper()} takes 1 or 0, not {value!r}")
+    return value in ("1", "true", "yes", "on")

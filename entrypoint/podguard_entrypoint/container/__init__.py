@@ -1,0 +1,1 @@
+"""Being a container's first process: starting its command, and ending its pod."""

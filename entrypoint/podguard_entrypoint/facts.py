@@ -1,0 +1,144 @@
+"""What the probes find and the rules judge. Plain data, with no behaviour that needs I/O."""
+
+from __future__ import annotations
+
+from types import MappingProxyType
+from typing import Any, Mapping, NamedTuple
+
+from .versions import Version
+
+GIB = 1 << 30
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class Health(NamedTuple):
+    """What the vendor's management interface says about a GPU. None means that it does not say."""
+
+    used_memory: int | None = None
+    uncorrected_ecc: int | None = None
+    remap_failed: bool | None = None
+    remap_pending: bool | None = None
+    needs_recovery: bool | None = None
+    compute_prohibited: bool | None = None
+    slowed_down: bool | None = None
+    fault: int | None = None
+
+
+class Gpu(NamedTuple):
+    name: str
+    arch: str
+    uuid: str = ""
+    memory: int | None = None
+    mig: bool = False
+    health: Health = Health()
+
+    def __str__(self) -> str:
+        return self.arch if self.name == self.arch else f"{self.name} ({self.arch})"
+
+
+class Driver(NamedTuple):
+    cuda: Version = ()
+    """The CUDA level of the libcuda that loads. A compat library may raise it above `version`."""
+    version: str | None = None
+    library: str | None = None
+
+    @property
+    def is_compat(self) -> bool:
+        return "/compat" in (self.library or "")
+
+
+class Host(NamedTuple):
+    gpus: tuple[Gpu, ...] = ()
+    driver: Driver = Driver()
+    error: int | None = None
+    """The CUDA error with which the driver refused to start."""
+    breakdown: str | None = None
+    """How the probe ended, if it hung or crashed."""
+    listed_gpus: int = 0
+    """How many GPUs the system lists, usable or not."""
+
+
+class Library(NamedTuple):
+    """A binary with GPU code in it."""
+
+    path: str
+    containers: tuple[tuple[tuple[str, ...], int], ...] = ()
+    """Each distinct list of targets with the number of containers that have it, commonest first."""
+    ptx_isa: Version = ()
+    zstd: bool = False
+    problem: str | None = None
+    """Why the targets could not be listed."""
+    package: str = ""
+    names: tuple[str, ...] = ()
+    """The names by which a job may import or require the package."""
+
+    @property
+    def common_targets(self) -> tuple[str, ...]:
+        """The targets that every container has."""
+        lists = [targets for targets, _ in self.containers]
+        return tuple(t for t in (lists[0] if lists else ()) if all(t in other for other in lists))
+
+
+class Build(NamedTuple):
+    """The GPU code of an environment, image or wheel: PyTorch, and whatever stands beside it."""
+
+    torch: str | None = None
+    cuda: Version = ()
+    rocm: Version = ()
+    targets: tuple[str, ...] = ()
+    platform: str = "linux-x86_64"
+    python: str | None = None
+    python_version: Version = ()
+    components: Mapping[str, str] = NOTHING
+    """Versions of `cudnn`, `nvrtc`, `nccl` and `triton`, where they are known."""
+    blas_targets: tuple[str, ...] = ()
+    """The AMD targets for which rocBLAS has its own files."""
+    libraries: tuple[Library, ...] = ()
+    confidence: str = "read"
+    """`read`, or the table's `observed`, `documented` or `unconfirmed`."""
+    cpu_only: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"PyTorch {self.torch}" if self.torch else "the build"
+
+
+class Needs(NamedTuple):
+    """What a job is known to use."""
+
+    packages: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset()
+    """Optional GPU features that its source mentions."""
+    opaque: bool = True
+    """Whether it runs code that was not read, which may use more than the source shows."""
+    torch: bool = True
+    """False only where the job plainly reaches the GPU by other means."""
+
+
+class Rental(NamedTuple):
+    """What was paid for."""
+
+    gpus: int = 1
+    vram_gb: float = 0
+
+
+def build_to_json(build: Build) -> dict[str, Any]:
+    return {
+        **build._asdict(),
+        "components": dict(build.components),
+        "libraries": [library._asdict() for library in build.libraries],
+    }
+
+
+def build_from_json(data: Mapping[str, Any]) -> Build:
+    """Undo `build_to_json`, passing over keys that a later release added."""
+    libraries = tuple(Library(**_fields(Library._fields, row)) for row in data.get("libraries", ()))
+    return Build(**{**_fields(Build._fields, data), "libraries": libraries})
+
+
+def _fields(known: tuple[str, ...], data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _frozen(value) for key, value in data.items() if key in known}
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

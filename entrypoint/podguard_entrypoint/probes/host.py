@@ -1,0 +1,61 @@
+"""The machine's GPUs and driver, asked for in a way that survives a sick driver."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from ..child import Child
+from ..facts import Driver, Gpu, Health, Host
+from . import amd
+
+_FABRIC_NOT_READY = 802
+_FABRIC_TRIES = 5
+_UNKNOWN_ERROR = 999
+
+
+class HostProbe:
+    """Starts asking at once, so that the caller can do other work meanwhile."""
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._child = Child.of_module("probes.nvidia")
+
+    def close(self) -> None:
+        self._child.close()
+
+    def result(self) -> Host:
+        host = self._listen()
+        if host.error == _FABRIC_NOT_READY:
+            for _ in range(_FABRIC_TRIES):
+                time.sleep(self._deadline / 30)
+                host = self._ask_again()
+                if host.error != _FABRIC_NOT_READY:
+                    break
+        elif host.breakdown or host.error == _UNKNOWN_ERROR:
+            host = self._ask_again()
+        amd_gpus = () if host.gpus else amd.find_gpus(os.environ)
+        return Host(amd_gpus) if amd_gpus else host
+
+    def _ask_again(self) -> Host:
+        self._child = Child.of_module("probes.nvidia")
+        return self._listen()
+
+    def _listen(self) -> Host:
+        facts: dict[str, Any] = {}
+        with self._child as child:
+            try:
+                while "done" not in facts:
+                    message = child.receive(self._deadline)
+                    facts.update(message or {"done": True, "breakdown": child.ending()})
+            except TimeoutError:
+                facts["breakdown"] = f"did not answer within {self._deadline:g} s"
+        gpus = (Gpu(**{**gpu, "health": Health(**gpu["health"])}) for gpu in facts.get("gpus", ()))
+        return Host(
+            gpus=tuple(gpus),
+            driver=Driver(tuple(facts.get("cuda", ())), facts.get("version"), facts.get("library")),
+            error=facts.get("error"),
+            breakdown=facts.get("breakdown"),
+            listed_gpus=facts.get("listed", 0),
+        )

@@ -1,0 +1,107 @@
+"""GPU health from NVML. A missing library, function or permission only means "unknown"."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import Any
+
+_POWER, _LOST, _RESET_NEEDED = 8, 15, 16
+_UNCORRECTED, _VOLATILE = 1, 0
+_COMPUTE_PROHIBITED = 2
+_SLOWDOWNS = 0x8 | 0x40 | 0x80  # hardware, thermal, power brake
+_RECOVERY_ACTION_FIELD = 230
+
+
+class _MemoryV2(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint),
+        *((name, ctypes.c_ulonglong) for name in ("total", "reserved", "free", "used")),
+    )
+
+
+class _FieldValue(ctypes.Structure):
+    _fields_ = (
+        ("field", ctypes.c_uint),
+        ("scope", ctypes.c_uint),
+        ("timestamp", ctypes.c_longlong),
+        ("latency", ctypes.c_longlong),
+        ("kind", ctypes.c_uint),
+        ("status", ctypes.c_uint),
+        ("value", ctypes.c_uint),
+        ("rest_of_union", ctypes.c_uint),
+    )
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self._fault: int | None = None
+        self._library: ctypes.CDLL | None = None
+        try:
+            name = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
+            self._library = ctypes.CDLL(name)
+        except OSError:
+            return
+        if not self._call("nvmlInit_v2"):
+            self._library = None
+
+    def driver_version(self) -> str | None:
+        text = ctypes.create_string_buffer(96)
+        known = self._call("nvmlSystemGetDriverVersion", text, len(text))
+        return text.value.decode(errors="replace") if known else None
+
+    def count(self) -> int:
+        return self._number("nvmlDeviceGetCount_v2") or 0
+
+    def health(self, uuid: str) -> dict[str, Any]:
+        """Return the fields of `Health`. NVML numbers devices differently, so go by UUID."""
+        self._fault = None
+        device = ctypes.c_void_p()
+        if not self._call("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(device)):
+            return {"fault": self._fault}
+        remap_pending, remap_failed = self._remapped_rows(device)
+        retiring = self._number("nvmlDeviceGetRetiredPagesPendingStatus", device)
+        throttled = self._number("nvmlDeviceGetCurrentClocksThrottleReasons", device)
+        mode = self._number("nvmlDeviceGetComputeMode", device)
+        return {
+            "used_memory": self._used_memory(device),
+            "uncorrected_ecc": self._number(
+                "nvmlDeviceGetTotalEccErrors", device, _UNCORRECTED, _VOLATILE
+            ),
+            "remap_failed": remap_failed,
+            "remap_pending": remap_pending or bool(retiring),
+            "needs_recovery": self._needs_recovery(device),
+            "compute_prohibited": mode == _COMPUTE_PROHIBITED,
+            "slowed_down": bool((throttled or 0) & _SLOWDOWNS),
+            "fault": self._fault,
+        }
+
+    def _call(self, name: str, *arguments: Any) -> bool:
+        function = getattr(self._library, name, None)
+        code = function(*arguments) if function else None
+        if code in (_POWER, _LOST, _RESET_NEEDED):
+            self._fault = code
+        return code == 0
+
+    def _number(self, name: str, *arguments: Any) -> int | None:
+        answer = ctypes.c_ulonglong()  # little-endian, so it also holds a 32-bit answer
+        return answer.value if self._call(name, *arguments, ctypes.byref(answer)) else None
+
+    def _used_memory(self, device: Any) -> int | None:
+        memory = _MemoryV2(version=ctypes.sizeof(_MemoryV2) | 2 << 24)
+        if self._call("nvmlDeviceGetMemoryInfo_v2", device, ctypes.byref(memory)):
+            return int(memory.used)
+        total_free_used = (ctypes.c_ulonglong * 3)()
+        known = self._call("nvmlDeviceGetMemoryInfo", device, total_free_used)
+        return int(total_free_used[2]) if known else None
+
+    def _remapped_rows(self, device: Any) -> tuple[bool | None, bool | None]:
+        answers = [ctypes.c_uint() for _ in ("corrected", "uncorrected", "pending", "failed")]
+        if not self._call("nvmlDeviceGetRemappedRows", device, *map(ctypes.byref, answers)):
+            return None, None
+        return bool(answers[2].value), bool(answers[3].value)
+
+    def _needs_recovery(self, device: Any) -> bool | None:
+        field = _FieldValue(field=_RECOVERY_ACTION_FIELD)
+        known = self._call("nvmlDeviceGetFieldValues", device, 1, ctypes.byref(field))
+        return bool(field.value) if known and not field.status else None

@@ -1,0 +1,98 @@
+"""Where the job's files will lie, and how much room and memory it has."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+from typing import Mapping, NamedTuple
+
+from .files import read_number, read_text
+
+_DIES_WITH_CONTAINER = ("overlay", "overlayfs", "fuse-overlayfs", "aufs", "tmpfs")
+_ABSURD_FREE_SPACE = 100 << 40
+_TRIAL_WRITE = 1 << 20
+
+
+class Place(NamedTuple):
+    path: str
+    ephemeral: bool
+    free: int | None
+    """None where the file system reports the size of a whole storage cluster."""
+    write_error: str | None
+
+
+class Workspace(NamedTuple):
+    outputs: Place
+    cache: Place
+    shared_memory: int | None = None
+    memory: int | None = None
+    memory_limit: int | None = None
+    accelerate: tuple[str, int] | None = None
+    """The Accelerate config and the processes that it starts on each machine."""
+
+
+def read_workspace(env: Mapping[str, str], root: str = "/") -> Workspace:
+    caches = env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    home = env.get("HF_HOME") or os.path.join(caches, "huggingface")
+    mounts = _mounts(root)
+    total = re.search(r"MemTotal:\s+(\d+)", read_text(os.path.join(root, "proc/meminfo")))
+    limits = ("sys/fs/cgroup/memory.max", "sys/fs/cgroup/memory/memory.limit_in_bytes")
+    shared = _space(os.path.join(root, "dev/shm"))
+    return Workspace(
+        outputs=_place(os.path.abspath("."), mounts),
+        cache=_place(env.get("HF_HUB_CACHE") or home, mounts),
+        shared_memory=shared[0] if shared else None,
+        memory=int(total[1]) << 10 if total else None,
+        memory_limit=next(filter(None, (read_number(os.path.join(root, n)) for n in limits)), None),
+        accelerate=_accelerate(os.path.join(home, "accelerate", "default_config.yaml")),
+    )
+
+
+def _mounts(root: str) -> dict[str, str]:
+    rows = (line.split() for line in read_text(os.path.join(root, "proc/mounts")).splitlines())
+    return {row[1].replace("\\040", " "): row[2] for row in rows if len(row) > 2}
+
+
+def _place(path: str, mounts: Mapping[str, str]) -> Place:
+    folder = os.path.realpath(path)
+    while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    holders = (point for point in mounts if f"{folder}/".startswith(point.rstrip("/") + "/"))
+    kind = mounts.get(max(holders, key=len, default=""))
+    space = _space(folder)
+    free = space[1] if space and space[1] < _ABSURD_FREE_SPACE else None
+    return Place(path, kind in _DIES_WITH_CONTAINER, free, None if free else _try_a_write(folder))
+
+
+def _space(folder: str) -> tuple[int, int] | None:
+    try:
+        status = os.statvfs(folder)
+    except (OSError, AttributeError):  # Windows has no statvfs
+        return None
+    return status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize
+
+
+def _try_a_write(folder: str) -> str | None:
+    """A network volume over its quota still reports petabytes free; only a write tells."""
+    path = os.path.join(folder, f".podguard-write-test-{os.getpid()}")
+    try:
+        with open(path, "xb") as file:
+            file.write(bytes(_TRIAL_WRITE))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        return error.strerror if error.errno not in (errno.EROFS, errno.EACCES) else None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+    return None
+
+
+def _accelerate(path: str) -> tuple[str, int] | None:
+    text = read_text(path)
+    values = dict(re.findall(r"""^[\s"']*(num_\w+)["']?\s*:\s*["']?(\d+)""", text, re.M))
+    if "num_processes" not in values:
+        return None
+    return path, int(values["num_processes"]) // max(int(values.get("num_machines", 1)), 1)

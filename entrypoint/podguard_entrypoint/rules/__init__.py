@@ -1,0 +1,1 @@
+"""Judges facts. Nothing here does I/O, beyond looking up the tables."""

@@ -1,0 +1,143 @@
+"""Which PyTorch would run on a GPU, and which GPUs would run a build."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Iterator, NamedTuple, Sequence
+
+from .. import versions
+from ..facts import Build, Driver, Gpu, Needs
+from ..report import Finding
+from ..tables import cuda, gpus, torch_builds
+from ..targets import is_amd
+from ..versions import Version
+from .compatibility import UNKNOWN_JOB, judge_build
+from .fit import Fit, best_fit
+from .machine import Machine
+
+_INDEX = "https://download.pytorch.org/whl"
+
+
+class Recommendation(NamedTuple):
+    torch: str
+    variant: str
+    torchvision: str
+    platform: str
+    caveats: tuple[str, ...]
+
+    def command(self, python: str | None = None) -> str:
+        """Return a pip command that also replaces another variant of the same version."""
+        program = python or "python"
+        windows = self.platform.startswith("windows")
+        program = (
+            (f'"{program}"' if " " in program else program) if windows else shlex.quote(program)
+        )
+        torch, vision = f"torch=={self.torch}+{self.variant}", f"torchvision=={self.torchvision}"
+        if self.platform.endswith("aarch64"):  # where not every wheel names its variant
+            packages = f"--force-reinstall torch=={self.torch} {vision}"
+        else:
+            packages = f"{torch} {vision}+{self.variant}"
+        return f"{program} -m pip install {packages} --index-url {_INDEX}/{self.variant}"
+
+
+def recommend(machine: Machine, platform: str, python: Version = ()) -> Recommendation | None:
+    """Return the newest official build with cubins for the GPU that the driver can run."""
+    for release in _releases(python):
+        options = []
+        for variant, build in torch_builds.wheels(release, platform).items():
+            caveats = _caveats(build, machine)
+            if caveats is not None:
+                level = machine.driver.cuda
+                matched = not level or level >= build.cuda
+                is_default = variant == release.pypi.get(platform)
+                rank = (not caveats, matched, is_default, build.cuda or build.rocm)
+                options.append((rank, variant, caveats))
+        if options:
+            _, variant, caveats = max(options)
+            vision = release.torchvision[release.latest]
+            return Recommendation(release.latest, variant, vision, platform, caveats)
+    return None
+
+
+def plain_install(machine: Machine, platform: str, python: Version = ()) -> tuple[bool, str | None]:
+    """Return whether `pip install torch` works, and the last series for which it does."""
+    for age, release in enumerate(_releases(python)):
+        build = torch_builds.wheels(release, platform).get(release.pypi.get(platform, ""))
+        if build and _caveats(build, machine) is not None:
+            return age == 0, release.series
+    return False, None
+
+
+def working_gpus(build: Build, needs: Needs = UNKNOWN_JOB) -> list[str]:
+    """Return well-known GPUs that run the build, those with caveats only as a last resort."""
+    sure, doubtful = [], []
+    for model in gpus.models():
+        if model.common and (not model.arm_host or build.platform.endswith("aarch64")):
+            findings = judge_build(build, Machine(Gpu(model.name, model.arch)), needs)
+            statuses = {f.status for f in findings if f.check != "extension" or f.status == "fail"}
+            if statuses == {"pass"}:
+                sure.append(gpus.short_name(model.name))
+            elif "fail" not in statuses and statuses - {"skipped"}:
+                doubtful.append(gpus.short_name(model.name))
+    return sure or doubtful
+
+
+def with_advice(
+    findings: Sequence[Finding], build: Build, machine: Machine, needs: Needs = UNKNOWN_JOB
+) -> list[Finding]:
+    """End the last architecture or driver failure with a build and with GPUs that would work."""
+    advised = list(findings)
+    for index, finding in reversed(list(enumerate(findings))):
+        if finding.status == "fail" and (finding.blame in ("gpu", "driver") or build.cpu_only):
+            lines = [finding.fix, *_advice(finding, build, machine, needs)]
+            advised[index] = finding._replace(fix="\n".join(filter(None, lines)) or None)
+            break
+    return advised
+
+
+def _advice(finding: Finding, build: Build, machine: Machine, needs: Needs) -> Iterator[str]:
+    if finding.blame == "driver" and build.cuda:
+        yield from _driver_advice(build, machine)
+    only_a_library = build.libraries and not (build.torch and needs.torch)
+    if machine.gpu.arch and not only_a_library:
+        best = recommend(machine, build.platform, build.python_version)
+        if best is None:
+            yield f"No official PyTorch for this Python, driver and platform runs on {machine.gpu}."
+        elif f"{best.torch}+{best.variant}" != build.torch:
+            yield f"Install a PyTorch that runs here:\n  {best.command(build.python)}"
+    working = working_gpus(build, needs)
+    if working and finding.blame == "driver":
+        yield f"With such a driver this build runs on: {', '.join(working)}."
+    elif working:
+        yield f"Or use a GPU that runs this build: {', '.join(working)}."
+
+
+def _driver_advice(build: Build, machine: Machine) -> Iterator[str]:
+    matching = cuda.matching_driver(build.cuda, build.platform)
+    last = cuda.support(machine.gpu.arch).last_driver
+    if last and versions.parse(matching)[:1] > last:
+        yield f"A newer driver is no cure: R{last[0]} is the last for this GPU."
+    else:
+        driver = f"driver {matching} or later" if matching else "a newer driver"
+        yield f"Use a host with {driver} (CUDA {versions.show(build.cuda)})."
+
+
+def _releases(python: Version) -> list[torch_builds.Release]:
+    wanted = versions.show(python[:2])
+    return [r for r in torch_builds.releases() if not python or wanted in r.pythons]
+
+
+def _caveats(build: Build, machine: Machine) -> tuple[str, ...] | None:
+    """Return what is doubtful about a build on a machine, or None if it will not do."""
+    arch = machine.gpu.arch
+    if best_fit(build.targets, arch, build.cuda)[0] not in (Fit.NATIVE, Fit.DOUBTFUL):
+        return None
+    findings = judge_build(
+        build, Machine(machine.gpu, Driver() if is_amd(arch) else machine.driver)
+    )
+    if any(finding.status == "fail" for finding in findings):
+        return None
+    caveats = [finding.message for finding in findings if finding.status == "warn"]
+    if build.confidence == "unconfirmed":
+        caveats.append("Its list of targets is inferred from neighbouring releases.")
+    return tuple(caveats)

@@ -1,0 +1,110 @@
+"""What a smoke test's outcomes mean, and who is to blame for a failure."""
+
+from __future__ import annotations
+
+from typing import Iterator, Sequence
+
+from ..facts import Needs
+from ..report import Blame, Finding, softened
+from ..smoke.steps import Outcome
+from . import signatures
+
+ESSENTIAL = ("load", "elementwise", "matmul", "ptx")
+
+_TITLES = {
+    "load": "Importing torch",
+    "elementwise": "An elementwise kernel",
+    "matmul": "A matmul in fp32",
+    "fp16": "A matmul in fp16",
+    "bf16": "A matmul in bf16",
+    "convolution": "A convolution with its backward pass",
+    "attention": "Attention",
+    "nvrtc": "An operator compiled by NVRTC",
+    "nms": "torchvision's nms",
+    "triton": "A Triton kernel",
+    "peer_copy": "A copy between GPUs",
+    "all_reduce": "An all-reduce",
+    "ptx": "A kernel launched through the driver",
+    "command": "The --smoke command",
+}
+_BETWEEN_GPUS = ("peer_copy", "all_reduce")
+# What code that we have not read is assumed to use.
+_COMMONLY_USED = ("fp16", "convolution", "attention", "multi_gpu")
+_FIXES: dict[Blame, str] = {
+    "host": "Use another machine.",
+    "image": "Repair or reinstall PyTorch and its libraries.",
+    "config": "Run the command by hand to see why.",
+}
+
+
+def judge_smoke(outcomes: Sequence[Outcome], needs: Needs) -> Iterator[Finding]:
+    by_name: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        by_name.setdefault(outcome.step.name, []).append(outcome)
+    for name, group in by_name.items():
+        failures = [outcome for outcome in group if outcome.result not in ("ok", "absent")]
+        passed = sum(outcome.result == "ok" for outcome in group)
+        if failures:
+            yield from (_failure(outcome, needs) for outcome in failures)
+        elif not passed and name != "nms":
+            yield Finding(f"smoke.{name}", "skipped", f"{_TITLES[name]}: {group[0].detail}.")
+        elif passed and name != "load":
+            how = "succeeded" if name == "command" else "matched the CPU"
+            how += f" on {passed} GPUs" if passed > 1 else ""
+            how += f" in {group[0].seconds:.1f} s" if name == "all_reduce" else ""
+            yield Finding(f"smoke.{name}", "pass", f"{_TITLES[name]} {how}.")
+
+
+def blame_for(outcome: Outcome) -> Blame:
+    name = outcome.step.name
+    signature = _signature(outcome)
+    if name == "command":
+        return (signature and signature.blame) or "config"
+    if signature and signature.blame:
+        return "host" if signature.at_start_up_is_host else signature.blame
+    if name == "load":
+        return "host" if outcome.result == "hang" else "image"
+    if outcome.result in ("wrong", "hang") or name in (*ESSENTIAL, *_BETWEEN_GPUS):
+        return "host"
+    return "image"
+
+
+def _failure(outcome: Outcome, needs: Needs) -> Finding:
+    name = outcome.step.name
+    blame, signature = blame_for(outcome), _signature(outcome)
+    verb = {"wrong": "gave wrong results", "hang": "hung", "crash": "crashed"}
+    where = "" if name in ("load", "command", "all_reduce") else f" on GPU {outcome.step.gpu}"
+    message = f"{_TITLES[name]} {verb.get(outcome.result, 'failed')}{where}."
+    fix = _FIXES.get(blame)
+    if signature and signature.blame == blame:
+        message, fix = f"{message} {signature.cause}", signature.cure
+    if outcome.cured_by:
+        fix = f"Set {outcome.cured_by}, with which it works on this machine."
+    finding = Finding(f"smoke.{name}", "fail", message, fix, blame, _excerpt(outcome.detail))
+    if name == "ptx" and outcome.result == "error" and not (signature and blame == "host"):
+        return Finding("smoke.ptx", "skipped", f"{message} ({outcome.detail})")
+    if _is_used(name, needs) or (signature and signature.blame == "host"):
+        return finding
+    return softened(finding, "The job is not known to use this.")
+
+
+def _is_used(name: str, needs: Needs) -> bool:
+    if name == "nms":
+        return "torchvision" in needs.packages
+    feature = "multi_gpu" if name in _BETWEEN_GPUS else name
+    return (
+        name in (*ESSENTIAL, "command")
+        or feature in needs.features
+        or (needs.opaque and feature in _COMMONLY_USED)
+    )
+
+
+def _signature(outcome: Outcome) -> signatures.Signature | None:
+    found = signatures.recognise(outcome.detail) if outcome.detail else []
+    return next((signature for signature in found if not signature.only_warns), None)
+
+
+def _excerpt(detail: str) -> str:
+    """Keep the first line, which names the error, and the last, where compilers put theirs."""
+    lines = [line.strip()[:300] for line in detail.splitlines() if line.strip()]
+    return "\n".join(dict.fromkeys(lines[:1] + [ln for ln in lines[-3:] if "rror" in ln][-1:]))

@@ -1,0 +1,127 @@
+"""Drives the smoke test's child process: deadlines, second tries, and going on after a crash."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Mapping
+
+from ..child import Child
+from ..facts import Needs
+from ..rules.smoke import ESSENTIAL, blame_for
+from .steps import Outcome, Step
+
+_ON_EVERY_GPU = (
+    "elementwise",
+    "matmul",
+    "fp16",
+    "bf16",
+    "convolution",
+    "attention",
+    "nvrtc",
+    "nms",
+)
+_NCCL_CURE = {"NCCL_P2P_DISABLE": "1"}
+_USER_DEADLINE_FACTOR = 2
+
+
+class SmokeTest:
+    """Starts at once, so that the caller can do other work while torch loads."""
+
+    def __init__(self, module: str, steps: list[Step], python: str, deadline: float) -> None:
+        self._module = f"smoke.{module}"
+        self._python = python
+        self._deadline = deadline
+        self._prelude = [step for step in steps if step.name == "load"]
+        self._steps = steps
+        self._child = self._start(steps, {})
+
+    @classmethod
+    def through_torch(cls, python: str, gpus: int, needs: Needs, deadline: float) -> SmokeTest:
+        names = [*_ON_EVERY_GPU, *({"triton"} & needs.features)]
+        steps = [Step("load"), *(Step(name, gpu) for name in names for gpu in range(gpus))]
+        steps += [Step("peer_copy", gpu) for gpu in range(1, gpus)]
+        steps += [Step("all_reduce")] if gpus > 1 else []
+        return cls("torch_kernels", steps, python, deadline)
+
+    @classmethod
+    def through_driver(cls, gpus: int, deadline: float) -> SmokeTest:
+        return cls(
+            "ptx_kernel", [Step("ptx", gpu) for gpu in range(gpus)], sys.executable, deadline
+        )
+
+    def close(self) -> None:
+        self._child.close()
+
+    def outcomes(self) -> list[Outcome]:
+        done: list[Outcome] = []
+        remaining = self._steps
+        while True:
+            done += [o for o in self._listen(remaining) if not done or o.step not in self._prelude]
+            if _failed(done[-1]):
+                done[-1] = self._second_opinion(done[-1])
+            tried = {outcome.step for outcome in done}
+            remaining = [step for step in self._steps if step not in tried]
+            hopeless = _failed(done[-1]) and done[-1].step.name in ESSENTIAL
+            if hopeless or not remaining:
+                return done
+            remaining = self._prelude + remaining
+            self._child = self._start(remaining, {})
+
+    def _second_opinion(self, first: Outcome) -> Outcome:
+        """Try a step again before the host is blamed for it."""
+        if blame_for(first) != "host":
+            return first
+        second = self._alone(first.step, {})
+        if _failed(second) and first.step.name == "all_reduce":
+            cured = not _failed(self._alone(first.step, _NCCL_CURE))
+            return second._replace(cured_by="NCCL_P2P_DISABLE=1" if cured else None)
+        return second
+
+    def _alone(self, step: Step, env: Mapping[str, str]) -> Outcome:
+        steps = list(dict.fromkeys([*self._prelude, step]))
+        self._child = self._start(steps, env)
+        return self._listen(steps)[-1]._replace(step=step)
+
+    def _start(self, steps: list[Step], env: Mapping[str, str]) -> Child:
+        return Child.of_module(self._module, steps, python=self._python, env={**os.environ, **env})
+
+    def _listen(self, steps: list[Step]) -> list[Outcome]:
+        outcomes = []
+        with self._child as child:
+            for step in steps:
+                # Only a hang is worth cutting short, and NCCL's hangs are the common ones.
+                deadline = self._deadline / (4 if step.name == "all_reduce" else 1)
+                try:
+                    message = child.receive(deadline)
+                except TimeoutError:
+                    message = {"result": "hang", "detail": f"no answer in {deadline:g} s"}
+                if message is None:
+                    detail = f"the process {child.ending()}\n{child.last_output()}"
+                    message = {"result": "crash", "detail": detail}
+                outcomes.append(Outcome(step, **message))
+                if _failed(outcomes[-1]):
+                    break
+        # A torch that loaded before and not now speaks against the step that it was loaded for.
+        if steps is not self._steps and outcomes[-1].step in self._prelude and steps[1:]:
+            outcomes[-1] = outcomes[-1]._replace(step=steps[1])
+        return outcomes
+
+
+def run_user_command(command: str, python: str | None, deadline: float) -> Outcome:
+    step = Step("command")
+    shell = ["cmd", "/c"] if sys.platform == "win32" else ["/bin/sh", "-c"]
+    path = os.pathsep.join([*([os.path.dirname(python)] if python else []), *os.get_exec_path()])
+    deadline *= _USER_DEADLINE_FACTOR
+    with Child([*shell, command], {**os.environ, "PATH": path}, reports=False) as child:
+        status = child.wait(deadline)
+        if status is None:
+            return Outcome(step, "hang", f"no end in {deadline:g} s")
+        child.close()
+        if status:
+            return Outcome(step, "error", f"it {child.ending()}\n{child.last_output()}")
+        return Outcome(step, "ok")
+
+
+def _failed(outcome: Outcome) -> bool:
+    return outcome.result not in ("ok", "absent")

@@ -1,0 +1,48 @@
+"""The steps of a smoke test and their outcomes, as both processes know them."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable, NamedTuple, Sequence
+
+from ..child import Send
+
+
+class Step(NamedTuple):
+    name: str
+    gpu: int = 0
+
+
+class Outcome(NamedTuple):
+    step: Step
+    result: str
+    """`ok`, `absent`, `wrong`, `error`, `hang` or `crash`."""
+    detail: str = ""
+    seconds: float = 0
+    cured_by: str | None = None
+
+
+class WrongResultError(Exception):
+    """A kernel ran, but did not compute what the CPU does."""
+
+
+class AbsentError(Exception):
+    """The card or the environment does not have what the step tests."""
+
+
+def perform(steps: Sequence[Sequence[Any]], run: Callable[[Step], None], send: Send) -> None:
+    """Report on steps in turn, and stop at a failure: a CUDA context stays failed."""
+    for step in steps:
+        started = time.monotonic()
+        result, detail = "ok", ""
+        try:
+            run(Step(*step))
+        except AbsentError as error:
+            result, detail = "absent", str(error)
+        except WrongResultError as error:
+            result, detail = "wrong", str(error)
+        except Exception as error:
+            result, detail = "error", f"{type(error).__name__}: {error}"
+        send({"result": result, "detail": detail, "seconds": time.monotonic() - started})
+        if result not in ("ok", "absent"):
+            return

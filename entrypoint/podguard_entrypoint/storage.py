@@ -1,0 +1,25 @@
+"""Small JSON files that are whole or absent, whenever the machine dies."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+
+def save(path: str, value: Any) -> None:
+    temporary = f"{path}.{os.getpid()}.tmp"
+    with open(temporary, "w") as file:
+        json.dump(value, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(temporary, path)
+
+
+def load(path: str) -> Any:
+    """Return the file's value, or None if there is none."""
+    try:
+        with open(path) as file:
+            return json.load(file)
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,65 @@
+"""The few HTTP requests that are made from inside a pod."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import ssl
+import urllib.error
+import urllib.request
+from typing import Any, Mapping
+
+from . import __version__
+
+# Cloudflare, which stands in front of RunPod and Discord, refuses urllib's own name.
+USER_AGENT = f"podguard/{__version__}"
+_TIMEOUT = 20
+_DISCORD_LIMIT = 1900
+
+
+def request(method: str, url: str, body: Any = None, key: str | None = None) -> tuple[int, bytes]:
+    """Return the status and body of the answer; status 0 means that none came."""
+    headers = {"User-Agent": USER_AGENT, **({"Authorization": f"Bearer {key}"} if key else {})}
+    data = None if body is None else json.dumps(body).encode()
+    if data:
+        headers["Content-Type"] = "application/json"
+    try:
+        prepared = urllib.request.Request(url, data, headers, method=method)
+        context = _context(may_go_unverified=key is not None)
+        with urllib.request.urlopen(prepared, timeout=_TIMEOUT, context=context) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        return error.code, b""
+    except Exception:  # urllib raises half a dozen families, and each means "no answer"
+        return 0, b""
+
+
+def notify(url: str, text: str, report: Mapping[str, Any]) -> bool:
+    """Post a report. Slack shows its `text`, Discord its `content`; other receivers get it all."""
+    body = {**report, "text": text, "content": text[:_DISCORD_LIMIT]}
+    return any(200 <= request("POST", url, body)[0] < 300 for _ in range(2))
+
+
+def is_url(text: str) -> bool:
+    return bool(re.fullmatch(r"https?://[^\s/]+\S*", text))
+
+
+def _context(*, may_go_unverified: bool) -> ssl.SSLContext:
+    """Verify with any certificates that the image has.
+
+    With none at all, a pod that cannot end itself bills for ever, whereas its key can do nothing
+    but end it. So that key alone may travel unverified.
+    """
+    context = ssl.create_default_context()
+    for module in ("certifi", "pip._vendor.certifi"):
+        if not context.cert_store_stats()["x509_ca"]:
+            with contextlib.suppress(ImportError, OSError):
+                context.load_verify_locations(__import__(module, fromlist=["where"]).where())
+    folder = ssl.get_default_verify_paths().capath
+    has_roots = context.cert_store_stats()["x509_ca"] or (folder and os.listdir(folder))
+    if may_go_unverified and not has_roots:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    return context
