@@ -61,7 +61,7 @@ def main() -> None:
         with open("tls.pem", "w") as file:
             file.write(pem)
     start_agent()
-    server = ThreadingHTTPServer(("0.0.0.0", int(setting("PORT"))), Handler)
+    server = ThreadingHTTPServer((setting("HOST"), int(setting("PORT"))), Handler)
     if pem:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain("tls.pem")

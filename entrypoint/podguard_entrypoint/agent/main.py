@@ -46,6 +46,7 @@ def _serve() -> None:
 
     pem = os.path.join(state.folder, "tls.pem") if setting("TLS0") else None
     verbs = Verbs(state, output, workflow)
-    server = Server(int(setting("PORT")), setting("SECRET"), pem, verbs, state.note_contact)
+    address = (setting("HOST"), int(setting("PORT")))
+    server = Server(address, setting("SECRET"), pem, verbs, state.note_contact)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     deadlines.enforce(state, workflow, float(setting("WAIT")))

@@ -16,13 +16,13 @@ class Server(ThreadingHTTPServer):
 
     def __init__(
         self,
-        port: int,
+        address: tuple[str, int],
         secret_hash: str,
         pem: str | None,
         verbs: Verbs,
         on_contact: Callable[[], None],
     ) -> None:
-        super().__init__(("0.0.0.0", port), _Handler)
+        super().__init__(address, _Handler)
         self.secret_hash = secret_hash
         self.verbs = verbs
         self.on_contact = on_contact

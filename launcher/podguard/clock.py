@@ -1,0 +1,48 @@
+"""Time, and how much of it podguard gives each thing that it waits for."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import astuple, dataclass
+
+
+class Clock:
+    def now(self) -> float:
+        """Wall time, by which providers bill."""
+        return time.time()
+
+    def awake(self) -> float:
+        """Time that stands still while the machine sleeps, by which patience runs out."""
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+@dataclass(frozen=True)
+class Patience:
+    """The waits that are not the user's to set, in seconds."""
+
+    listing_lag: float = 60
+    """How long a new pod may be missing from the provider's answers."""
+    twin: float = 300
+    """How long after an unclear create its pod may still turn up."""
+    port: float = 300
+    """How long a running container's port may stay silent before the job has started."""
+    silence: float = 900
+    """How long a job that may start over can be out of reach on a pod that still runs."""
+    delete: float = 600
+    """How long a delete or a stop is retried."""
+    revive: float = 1800
+    """How long a stopped pod's host may stay full."""
+    offline: float = 6 * 3600
+    """How long neither pod nor provider may answer before the run is left to `attach`."""
+    glance: float = 60
+    """The longest gap after which we still know that a job had not finished."""
+    provider_poll: float = 15
+    stock_poll: float = 30
+    retry: float = 1
+    """The first pause between tries; later ones are multiples of it."""
+
+    def scaled(self, factor: float) -> Patience:
+        return Patience(*(seconds * factor for seconds in astuple(self)))

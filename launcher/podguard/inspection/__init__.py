@@ -1,0 +1,1 @@
+"""Answers about builds and logs that need neither a GPU nor a pod."""

@@ -1,0 +1,59 @@
+"""The newest PyTorch for a described machine, with what limits the choice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from podguard_entrypoint.facts import Driver, Gpu
+from podguard_entrypoint.report import EXIT_CODES, EXIT_NO_VERDICT
+from podguard_entrypoint.rules.advice import Recommendation, plain_install, recommend
+from podguard_entrypoint.rules.machine import Machine
+from podguard_entrypoint.rules.toolkit import judge_driver_knows_gpu
+from podguard_entrypoint.tables import cuda, gpus, torch_builds
+from podguard_entrypoint.versions import Version, show
+
+
+@dataclass(frozen=True)
+class Advice:
+    best: Recommendation | None
+    plain_install_works: bool
+    plain_install_up_to: str | None
+    held_back_by_driver: bool
+    notes: list[str]
+
+    @property
+    def exit_code(self) -> int:
+        if self.best:
+            return 0
+        return EXIT_CODES["driver"] if self.held_back_by_driver else EXIT_NO_VERDICT
+
+
+def advise(model: gpus.Model, driver: Driver, platform: str, python: Version) -> Advice:
+    gpu = Gpu(model.name, model.arch)
+    machine = Machine(gpu, driver)
+    best = recommend(machine, platform, python)
+    unhindered = recommend(Machine(gpu), platform, python)
+    held_back = unhindered is not None and (best is None or best[:2] != unhindered[:2])
+    works, up_to = plain_install(machine, platform, python)
+    subject = f"the {gpu} on {platform}" + (f" with Python {show(python)}" if python else "")
+    if best:
+        notes = [f"PyTorch {best.torch}+{best.variant} is the newest for {subject}.", *best.caveats]
+    else:
+        notes = [f"No official build is known for {subject}."]
+    if works:
+        notes.append("A plain `pip install torch` works too.")
+    elif up_to:
+        notes.append(f"A plain `pip install torch` works only up to {up_to}.")
+    elif best:
+        notes.append("A plain `pip install torch` does not work.")
+    if held_back and unhindered:
+        build = torch_builds.lookup(f"{unhindered.torch}+{unhindered.variant}", platform)
+        needed = cuda.floor_driver(build.cuda, platform) if build else None
+        notes.append(
+            f"The driver is what holds you back: with {needed} or later you could have "
+            f"{unhindered.torch}+{unhindered.variant}."
+        )
+    notes += [finding.message for finding in judge_driver_knows_gpu(machine)]
+    if not model.confirmed:
+        notes.append(f"That the {model.name} is {model.arch} is unconfirmed.")
+    return Advice(best, works, up_to, held_back, notes)

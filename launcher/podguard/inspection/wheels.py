@@ -1,0 +1,52 @@
+"""The build inside a wheel, read without unpacking it."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+import zlib
+
+from podguard_entrypoint.binaries import read_stream
+from podguard_entrypoint.errors import UnreadableBinaryError
+from podguard_entrypoint.facts import Build, Library
+from podguard_entrypoint.probes import extensions, pythons, torch_files
+
+
+def read_wheel(path: str) -> Build:
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            build = _torch(wheel) if "torch/version.py" in wheel.namelist() else _extension(wheel)
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UnreadableBinaryError(f"{path}: could not read it: {error}") from None
+    name = os.path.basename(path)
+    python = re.search(r"-cp(\d)(\d+)-cp", name)
+    return build._replace(
+        platform=pythons.platform_name(name.rpartition("-")[2]),
+        python_version=(int(python[1]), int(python[2])) if python else (),
+    )
+
+
+def _torch(wheel: zipfile.ZipFile) -> Build:
+    names = wheel.namelist()
+    version, config = (
+        wheel.read(f"torch/{name}").decode(errors="replace") if f"torch/{name}" in names else ""
+        for name in (torch_files.VERSION_FILE, torch_files.CONFIG_FILE)
+    )
+    build = torch_files.describe(version, config, ())
+    build = build._replace(blas_targets=torch_files.blas_targets(names))
+    for name in () if build.targets or build.cpu_only else torch_files.KERNEL_LIBRARIES:
+        library = _library(wheel, f"torch/{name}") if f"torch/{name}" in names else None
+        if library and library.containers:
+            return build._replace(targets=library.containers[0][0])
+    return build
+
+
+def _extension(wheel: zipfile.ZipFile) -> Build:
+    found = (_library(wheel, n) for n in wheel.namelist() if extensions.is_worth_reading(n))
+    return Build(libraries=tuple(extensions.attributed(lib, lib.path) for lib in found if lib))
+
+
+def _library(wheel: zipfile.ZipFile, name: str) -> Library | None:
+    with wheel.open(name) as member:
+        return read_stream(member, wheel.getinfo(name).file_size, name)

@@ -1,0 +1,41 @@
+"""File locks, which the kernel releases however their holder dies."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def held(path: Path) -> Iterator[None]:
+    """Wait for the lock."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def held_if_free(path: Path) -> Iterator[bool]:
+    """Yield whether the lock was had. A few tries outlast anyone who is only in `is_held`."""
+    with path.open("a") as file:
+        for _ in range(10):
+            if mine := _try(file.fileno(), fcntl.LOCK_EX):
+                break
+            time.sleep(0.02)
+        yield mine
+
+
+def is_held(path: Path) -> bool:
+    with path.open("a") as file:
+        return not _try(file.fileno(), fcntl.LOCK_SH)
+
+
+def _try(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,143 @@
+"""What the providers' JSON APIs have in common: a key, a rate limit, and which calls to repeat."""
+
+from __future__ import annotations
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+import tenacity
+
+from .. import transport
+from ..clock import Clock, Patience
+from .errors import OutageError, UnclearCreateError
+from .rate_limit import Priority, RateLimit
+
+_TIMEOUT = 20
+_CREATE_TIMEOUT = 60
+_TRIES = 5
+_RATE_LIMITED_TRIES = 12
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    body: dict[str, Any]
+    """Empty if the answer was not a JSON object."""
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.status} {self.detail}".strip()
+
+
+class _RateLimitedError(OutageError):
+    """The provider did nothing, so that even a create may be sent again."""
+
+
+class Api(ABC):
+    title: str
+
+    def __init__(self, url: str, key: str, clock: Clock, patience: Patience) -> None:
+        self.url = url
+        self._key = key
+        self._clock = clock
+        self._patience = patience
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        body: Mapping[str, Any] | None = None,
+        *,
+        query: Mapping[str, Any] | None = None,
+        priority: Priority = Priority.NORMAL,
+    ) -> Answer:
+        """Make a call that is safe to repeat. A poll is not repeated: the next one will do."""
+        path += f"?{urlencode(query)}" if query else ""
+        retrying = self._retrying(OutageError, 1 if priority is Priority.POLL else _TRIES)
+        return retrying(self._safe_call, method, path, body, priority)
+
+    def create(self, method: str, path: str, body: Mapping[str, Any]) -> Answer:
+        """Make the call that rents a pod. It is repeated only if it certainly had no effect."""
+        try:
+            retrying = self._retrying(_RateLimitedError, _RATE_LIMITED_TRIES)
+            answer = retrying(self._send, method, path, body, Priority.NORMAL, _CREATE_TIMEOUT)
+        except transport.NoAnswerError as error:
+            kind = UnclearCreateError if error.sent else OutageError
+            raise kind(f"{self.title} did not answer: {error}") from None
+        if answer.status >= 500 or answer.status == 408:
+            raise UnclearCreateError(f"{self.title} answered {answer}")
+        return answer
+
+    @abstractmethod
+    def _limit_for(self, method: str, path: str) -> RateLimit: ...
+
+    @abstractmethod
+    def _note_limits(self, limit: RateLimit, answer: Answer, headers: Mapping[str, str]) -> None:
+        """Tell the rate limit what the answer says about it."""
+
+    def _safe_call(
+        self, method: str, path: str, body: Mapping[str, Any] | None, priority: Priority
+    ) -> Answer:
+        try:
+            answer = self._send(method, path, body, priority, _TIMEOUT)
+        except transport.NoAnswerError as error:
+            raise OutageError(f"cannot reach {self.title}: {error}") from None
+        if answer.status >= 500 or answer.status == 408:
+            raise OutageError(f"{self.title} answered {answer}")
+        return answer
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: Mapping[str, Any] | None,
+        priority: Priority,
+        timeout: float,
+    ) -> Answer:
+        limit = self._limit_for(method, path)
+        limit.acquire(priority)
+        headers = self._headers() | ({} if body is None else {"Content-Type": "application/json"})
+        data = None if body is None else json.dumps(body).encode()
+        response = transport.request(
+            method, self.url + path, timeout=timeout, headers=headers, body=data
+        )
+        answer = self._parse(response.status, response.data)
+        self._note_limits(limit, answer, response.headers)
+        if answer.status == 429:
+            raise _RateLimitedError(f"{self.title} answered {answer}")
+        return answer
+
+    def _headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._key}"}
+
+    def _parse(self, status: int, data: bytes) -> Answer:
+        text = data.decode(errors="replace")
+        try:
+            body = json.loads(text)
+        except ValueError:
+            body = None
+        if isinstance(body, dict):
+            parts = [body.get(key) for key in ("error", "detail", "msg", "message", "errors")]
+            text = "; ".join(str(part) for part in parts if part)
+        else:
+            body, text = {}, re.sub(r"<[^>]*>", " ", text)
+        return Answer(status, body, " ".join(text.replace(self._key, "[key]").split())[:300])
+
+    def _retrying(self, errors: type[Exception], tries: int) -> tenacity.Retrying:
+        pause = self._patience.retry
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(errors),
+            stop=tenacity.stop_after_attempt(tries),
+            wait=tenacity.wait_random_exponential(multiplier=pause / 2, max=8 * pause),
+            sleep=self._clock.sleep,
+            reraise=True,
+        )
+
+
+def seconds_in(header: str | None, default: float) -> float:
+    return float(header) if header and header.strip().isdigit() else default

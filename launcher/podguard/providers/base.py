@@ -1,0 +1,143 @@
+"""What every provider offers to the run loop."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from podguard_entrypoint.versions import Version
+
+DEFAULT_VOLUME_PATH = "/workspace"
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the user asks of any pod."""
+
+    gpu_count: int = 1
+    cloud: str = "secure"
+    regions: tuple[str, ...] = ()
+    disk_gb: int = 50
+    volume: str | None = None
+    volume_path: str = DEFAULT_VOLUME_PATH
+    registry_auth: str | None = None
+    spot: bool = False
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Lets a provider with thousands of offers narrow its search. Planning checks all again."""
+
+    archs: tuple[str, ...] = ()
+    min_vram_gb: float = 0
+    max_vram_gb: float | None = None
+    min_cuda: Version = ()
+    max_price: float | None = None
+    cpu: str | None = None
+    download_gb: float = 0
+    avoided_machines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Offer:
+    id: str
+    gpu: str
+    arch: str | None
+    vram_gb: float
+    price: float
+    """Dollars an hour for the whole pod."""
+    nickname: str = ""
+    stock: str = "unknown"
+    regions: tuple[str, ...] = ()
+    cuda: Version = ()
+    """The highest driver level among the offer's hosts."""
+    machine: str | None = None
+    cpu: str = "x86_64"
+    bid: float | None = None
+    traffic_cost: float = 0
+    """Dollars for pulling the image and sending the project."""
+
+
+@dataclass(frozen=True)
+class PodRequest:
+    name: str
+    image: str
+    offer: Offer
+    terms: Terms
+    command: tuple[str, ...]
+    env: dict[str, str]
+    port: int
+    min_cuda: Version = ()
+
+
+class PodState(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Pod:
+    id: str
+    name: str
+    state: PodState
+    price: float | None = None
+    region: str | None = None
+    cuda: Version = ()
+    address: str | None = None
+    """The URL of the agent's port, once it is known."""
+    message: str = field(default="", compare=False)
+
+
+class Provider(ABC):
+    """Methods raise the errors of `errors.py`. All but `create` may be called twice."""
+
+    title: str
+    needs_certificate = False
+    """Whether the agent's port is raw TCP, so that TLS is ours to bring."""
+    answers_at_once = False
+    """Whether its answers are free of lag and of rate limits."""
+    registry: str | None = None
+    """A registry that answers for every image, in place of the one in the image's name."""
+
+    @abstractmethod
+    def accept(self, terms: Terms) -> Terms:
+        """Prove the key, refuse terms that cannot be met, and return them completed."""
+
+    @abstractmethod
+    def offers(self, terms: Terms, hints: Hints) -> list[Offer]: ...
+
+    @abstractmethod
+    def create(self, request: PodRequest) -> Pod: ...
+
+    @abstractmethod
+    def get(self, pod: str, *, urgent: bool = False) -> Pod | None:
+        """Return None if the provider has no such pod."""
+
+    @abstractmethod
+    def pods(self) -> list[Pod]:
+        """Return every pod of the account, ours or not."""
+
+    @abstractmethod
+    def logs(self, pod: str) -> str:
+        """Return what the provider has logged about the pod, or as much as it will give."""
+
+    @abstractmethod
+    def stop(self, pod: str) -> None: ...
+
+    @abstractmethod
+    def start(self, pod: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, pod: str) -> bool:
+        """Return whether the provider knew the pod."""
+
+    def balance(self) -> float | None:
+        """Return the prepaid dollars left, if they can be read."""
+        return None
+
+    def self_deletion_env(self) -> dict[str, str]:
+        """Return the variables that tell the loader and the agent how to end their pod."""
+        return {}

@@ -1,0 +1,37 @@
+"""A provider's refusals, each named for what the caller should conclude."""
+
+from podguard_entrypoint.errors import PodguardError
+
+
+class ProviderError(PodguardError):
+    exit_code = 87
+
+
+class RefusedError(ProviderError):
+    """The key, its scopes or the balance. No other offer will do better."""
+
+
+class OutageError(ProviderError):
+    """No usable answer came, and the request had no effect or may safely be repeated."""
+
+
+class UnclearCreateError(ProviderError):
+    """The pod may exist or not. Look for its name; never send the request again."""
+
+
+class NoCapacityError(ProviderError):
+    """This offer cannot be had. Try the next."""
+
+
+class NotNowError(ProviderError):
+    """The pod's state or its host does not allow a stop or a start at the moment."""
+
+
+class BadRequestError(ProviderError):
+    """The request itself is wrong, and would be for any offer."""
+
+    exit_code = 84
+
+
+class BadImageError(BadRequestError):
+    exit_code = 83

@@ -1,0 +1,222 @@
+"""What RunPod's answers mean for a run."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+from podguard_entrypoint import versions
+from podguard_entrypoint.agent.protocol import PORT
+from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.tables import gpus
+
+from .. import errors
+from ..api import Answer
+from ..base import Hints, Offer, Pod, PodRequest, PodState, Provider, Terms
+from ..rate_limit import Priority
+from .api import RunPodApi
+
+_NO_CAPACITY = r"no longer any instances available|does not have the resources"
+_SMALLEST_VOLUME_GB = 10
+_MAX_PAGES = 1000
+
+
+class RunPod(Provider):
+    title = "RunPod"
+
+    def __init__(self, api: RunPodApi, proxy: str, registry: str | None = None) -> None:
+        self._api = api
+        self._proxy = proxy
+        self.registry = registry
+
+    def accept(self, terms: Terms) -> Terms:
+        if terms.spot:
+            raise UsageError(
+                "RunPod no longer sells spot pods; use --provider vast for spot, or drop --spot "
+                "to pay RunPod's on-demand price (--restartable keeps the retries)"
+            )
+        terms = replace(terms, regions=tuple(region.upper() for region in terms.regions))
+        if terms.volume is None:
+            return terms
+        if terms.cloud != "secure":
+            raise UsageError("network volumes exist in RunPod's Secure Cloud only")
+        answer = self._api.call("GET", f"/v2/network-volumes/{quote(terms.volume, safe='')}")
+        if answer.status == 404:
+            raise UsageError(f"RunPod has no network volume with the id {terms.volume!r}")
+        region = _expect(answer, "dataCenter", str)
+        if terms.regions and region not in terms.regions:
+            raise UsageError(f"volume {terms.volume} is in {region}, which --region rules out")
+        return replace(terms, regions=(region,))
+
+    def offers(self, terms: Terms, hints: Hints) -> list[Offer]:
+        query = {"include": "AVAILABILITY", "product": "POD", "cloud": terms.cloud.upper()}
+        answer = self._api.call("GET", "/v2/catalog/gpus", query=query | {"count": terms.gpu_count})
+        rows = _expect(answer, "gpus", list)
+        return [offer for row in rows if (offer := _offer(row, terms))]
+
+    def create(self, request: PodRequest) -> Pod:
+        answer = self._api.create("POST", "/v2/pods", _create_body(request))
+        if 200 <= answer.status < 300:
+            if "id" not in answer.body:
+                raise errors.UnclearCreateError("RunPod's answer named no pod")
+            return self._pod(answer.body)
+        if answer.status == 400 and re.search(_NO_CAPACITY, answer.detail, re.I):
+            raise errors.NoCapacityError(f"RunPod has no {request.offer.gpu} left")
+        if answer.status == 403 and answer.body and not re.search("scope", answer.detail, re.I):
+            raise errors.NoCapacityError(f"RunPod refused this GPU: {answer}")
+        _raise_if_refused(answer)
+        if answer.status == 422 and not answer.body.get("errors"):
+            raise errors.BadImageError(f"RunPod cannot use the image: {answer.detail}")
+        raise errors.BadRequestError(f"RunPod rejected the request: {answer}")
+
+    def get(self, pod: str, *, urgent: bool = False) -> Pod | None:
+        priority = Priority.URGENT if urgent else Priority.POLL
+        answer = self._api.call("GET", f"/v2/pods/{pod}", priority=priority)
+        if _is_absent(answer) or answer.body.get("status") == "TERMINATED":
+            return None
+        _expect(answer, "id", str)
+        return self._pod(answer.body)
+
+    def pods(self) -> list[Pod]:
+        rows: list[dict[str, Any]] = []
+        query: dict[str, str] = {}
+        for _ in range(_MAX_PAGES):
+            answer = self._api.call("GET", "/v2/pods", query=query)
+            rows += _expect(answer, "pods", list)
+            page = answer.body.get("pagination") or {}
+            if not (page.get("hasNextPage") and page.get("nextCursor")):
+                return [self._pod(row) for row in rows if row.get("status") != "TERMINATED"]
+            query = {"cursor": page["nextCursor"]}
+        raise errors.OutageError("RunPod's list of pods does not end")
+
+    def logs(self, pod: str) -> str:
+        return "\n".join(self._api.log_lines(pod))
+
+    def stop(self, pod: str) -> None:
+        self._act(pod, "stop", Priority.URGENT)
+
+    def start(self, pod: str) -> None:
+        self._act(pod, "start", Priority.NORMAL)
+
+    def delete(self, pod: str) -> bool:
+        answer = self._api.call("DELETE", f"/v2/pods/{pod}", priority=Priority.URGENT)
+        _raise_if_refused(answer)
+        if answer.status >= 300 and not _is_absent(answer):
+            raise errors.NotNowError(f"RunPod did not delete the pod: {answer}")
+        return answer.status < 300
+
+    def balance(self) -> float | None:
+        with contextlib.suppress(errors.ProviderError, KeyError, TypeError, ValueError):
+            body = self._api.call("GET", "/v2/billing/balance", priority=Priority.POLL).body
+            return None if body.get("billingMode") == "POSTPAID" else float(body["balanceAmount"])
+        return None
+
+    def self_deletion_env(self) -> dict[str, str]:
+        return {
+            "RUNPOD_API_BASE_URL": self._api.url,
+            "PODGUARD_POD_URL": self._api.url.replace("%", "%%") + "/v2/pods/%(RUNPOD_POD_ID)s",
+            "PODGUARD_POD_KEY": "RUNPOD_API_KEY",
+        }
+
+    def _act(self, pod: str, action: str, priority: Priority) -> None:
+        path = f"/v2/pods/{pod}/action"
+        answer = self._api.call("POST", path, {"action": action}, priority=priority)
+        _raise_if_refused(answer)
+        if answer.status >= 300:
+            raise errors.NotNowError(f"RunPod did not {action} the pod: {answer}")
+
+    def _pod(self, row: dict[str, Any]) -> Pod:
+        # RUNNING is reported during the image pull too; only an uptime shows a container.
+        is_up = ((row.get("runtime") or {}).get("uptime") or 0) > 0
+        otherwise = PodState.RUNNING if is_up else PodState.STARTING
+        states = {"EXITED": PodState.STOPPED, "ERROR": PodState.FAILED}
+        return Pod(
+            id=row["id"],
+            name=row.get("name") or "",
+            state=states.get(row.get("status", ""), otherwise),
+            price=row.get("cost") or None,
+            region=row.get("dataCenterId"),
+            cuda=versions.parse(row.get("cudaVersion")),
+            address=self._proxy.replace("{pod}", row["id"]).replace("{port}", str(PORT)),
+        )
+
+
+def _offer(row: dict[str, Any], terms: Terms) -> Offer | None:
+    price = (row.get("price") or {}).get(terms.cloud)
+    most = (row.get("maxCount") or {}).get(terms.cloud) or terms.gpu_count
+    # A cloud that does not offer a type may still carry a placeholder price for it.
+    if not row.get(terms.cloud) or not price or most < terms.gpu_count:
+        return None
+    stock = str(row.get("availability") or "unknown").lower()
+    centres = row.get("dataCenters") or []
+    regions = tuple(centre["id"] for centre in centres if centre.get("availability") != "NONE")
+    if terms.regions:
+        regions = tuple(region for region in terms.regions if region in regions or not centres)
+        stock = stock if regions else "none"
+    levels = (entry for entry in row.get("cudaVersions") or [] if entry.get("available"))
+    model = gpus.identify(row["id"])
+    return Offer(
+        id=row["id"],
+        gpu=row["id"],
+        nickname=row.get("name") or "",
+        arch=model.arch if model else None,
+        vram_gb=row.get("memory") or 0,
+        price=price * terms.gpu_count,
+        stock=stock,
+        regions=regions,
+        cuda=max((versions.parse(entry["version"]) for entry in levels), default=()),
+    )
+
+
+def _create_body(request: PodRequest) -> dict[str, Any]:
+    terms = request.terms
+    gpu: dict[str, Any] = {"id": request.offer.id, "count": terms.gpu_count}
+    if request.min_cuda:
+        gpu["minCudaVersion"] = versions.show(request.min_cuda)
+    mounts: dict[str, Any]
+    if terms.volume:
+        mounts = {"network": [{"volumeId": terms.volume, "path": terms.volume_path}]}
+    else:
+        size = max(terms.disk_gb, _SMALLEST_VOLUME_GB)
+        mounts = {"persistent": {"size": size, "path": terms.volume_path}}
+    optional = {"dataCenterIds": list(terms.regions), "registry": terms.registry_auth}
+    return (
+        {
+            "name": request.name,
+            "image": request.image,
+            "gpu": gpu,
+            "cloud": terms.cloud.upper(),
+            "disk": terms.disk_gb,
+            "mounts": mounts,
+            "ports": [f"{request.port}/http"],
+            "env": request.env | {"RUNPOD_POD_USER": "0"},  # the volume belongs to root
+            "entrypoint": list(request.command[:1]),
+            "cmd": list(request.command[1:]),
+        }
+        | {name: value for name, value in optional.items() if value}
+    )
+
+
+def _is_absent(answer: Answer) -> bool:
+    """A 404 from a gateway or a captive portal is not RunPod's word that a pod is gone."""
+    return answer.status == 404 and bool(answer.body)
+
+
+def _raise_if_refused(answer: Answer) -> None:
+    advice = {
+        401: "the key is wrong or has expired (new keys last 30 days); set a new RUNPOD_API_KEY",
+        402: "the balance is too low; RunPod wants an hour's credit to create a pod",
+        403: "the key needs the scopes catalog:read, pods:read and pods:write",
+    }
+    if answer.status in advice:
+        raise errors.RefusedError(f"RunPod refused ({answer}): {advice[answer.status]}")
+
+
+def _expect(answer: Answer, key: str, kind: type) -> Any:
+    _raise_if_refused(answer)
+    if answer.status != 200 or not isinstance(answer.body.get(key), kind):
+        raise errors.OutageError(f"RunPod gave an answer that makes no sense: {answer}")
+    return answer.body[key]

@@ -1,0 +1,94 @@
+"""Searches of Vast.ai's market, and the whole price of what they find."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from podguard_entrypoint import targets, versions
+from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.tables import cuda, gpus
+
+from ..base import Hints, Offer, Terms
+
+_ROWS = 64  # an account may read 20,000 a day
+_HOURS_A_MONTH = 720
+_BID_OVER_LOWEST = 1.15
+_CPUS = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+def search_body(terms: Terms, hints: Hints) -> dict[str, Any]:
+    body: dict[str, Any] = {
+        "type": "bid" if terms.spot else "on-demand",
+        "limit": _ROWS,
+        "order": [["dph_total", "asc"]],
+        "allocated_storage": terms.disk_gb,
+        "rentable": {"eq": True},
+        "rented": {"eq": False},
+        "num_gpus": {"eq": terms.gpu_count},
+        "disk_space": {"gte": terms.disk_gb},
+        "direct_port_count": {"gte": 1},
+        "gpu_ram": {"gte": hints.min_vram_gb * 900},
+    }
+    if hints.max_vram_gb:
+        body["gpu_ram"]["lte"] = hints.max_vram_gb * 1100
+    capabilities = [targets.capability(arch) for arch in hints.archs]
+    if capabilities and (0, 0) not in capabilities:
+        body["compute_cap"] = {"in": [major * 100 + minor * 10 for major, minor in capabilities]}
+    optional: dict[str, dict[str, Any]] = {
+        "verified": {"eq": terms.cloud == "secure" or None},
+        "cuda_max_good": {"gte": float(versions.show(hints.min_cuda) or 0)},
+        "cpu_arch": {"eq": _CPUS.get(hints.cpu or "")},
+        "machine_id": {"notin": [int(machine) for machine in hints.avoided_machines]},
+        "geolocation": {"in": list(terms.regions)},
+    }
+    return body | {name: test for name, test in optional.items() if all(test.values())}
+
+
+def offer_of(row: dict[str, Any], terms: Terms, hints: Hints) -> Offer | None:
+    """Return None for a row that does not meet the terms, which the search does not guarantee."""
+    country = str(row.get("geolocation") or "").rpartition(",")[2].strip()
+    rent = row.get("min_bid") if terms.spot else row.get("dph_base") or row.get("dph_total")
+    if not (
+        rent
+        and row.get("num_gpus") == terms.gpu_count
+        and (row.get("disk_space") or 0) >= terms.disk_gb
+        and (row.get("direct_port_count") or 0) >= 1
+        and (terms.cloud != "secure" or row.get("verification") == "verified")
+        and (not terms.regions or country in terms.regions)
+    ):
+        return None
+    disk = (row.get("storage_cost") or 0) * terms.disk_gb / _HOURS_A_MONTH
+    if terms.spot:
+        ceiling = hints.max_price - disk if hints.max_price else rent * _BID_OVER_LOWEST
+        rent = max(rent, int(min(rent * _BID_OVER_LOWEST, ceiling) * 1e4) / 1e4)
+    return Offer(
+        id=str(row["id"]),
+        gpu=row.get("gpu_name") or "unknown",
+        arch=_arch(row),
+        vram_gb=round((row.get("gpu_ram") or 0) / 1024),
+        price=rent + disk,
+        stock="one",
+        regions=(country,) if country else (),
+        cuda=_driver_level(row),
+        machine=str(row["machine_id"]) if row.get("machine_id") else None,
+        cpu="aarch64" if row.get("cpu_arch") == "arm64" else "x86_64",
+        bid=rent if terms.spot else None,
+        traffic_cost=(row.get("inet_down_cost") or 0) * hints.download_gb,
+    )
+
+
+def _arch(row: dict[str, Any]) -> str | None:
+    if row.get("compute_cap") and row.get("gpu_arch") != "amd":
+        return f"sm_{row['compute_cap'] // 10}"
+    model = gpus.identify(row.get("gpu_name") or "")
+    return model.arch if model else None
+
+
+def _driver_level(row: dict[str, Any]) -> versions.Version:
+    stated = (
+        [(*versions.parse(str(row["cuda_max_good"])), 0)[:2]] if row.get("cuda_max_good") else []
+    )
+    with contextlib.suppress(UsageError):
+        stated.append(cuda.parse_driver(str(row.get("driver_version"))).cuda)
+    return min(stated, default=())
