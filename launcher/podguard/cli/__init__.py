@@ -1,0 +1,76 @@
+"""The `podguard` command. A subcommand's module is imported only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import NoReturn
+
+import click
+
+from podguard_entrypoint import __version__
+from podguard_entrypoint.errors import PodguardError
+
+# Each command's module in this package, and its line in the help.
+_COMMANDS = {
+    "run": ("run", "Rent a GPU that can run the job, prove it, run it, delete it."),
+    "check": ("check", "Prove that this machine's GPUs can run its PyTorch."),
+    "inspect": ("inspect", "Show what a build holds and which GPUs run it."),
+    "recommend": ("recommend", "Print the pip command for a PyTorch that runs on a GPU."),
+    "explain": ("explain", "Give the cause and cure of an error log."),
+    "gpus": ("gpus", "List a provider's offers, with prices and verdicts."),
+    "ps": ("runs", "List runs and what they have cost."),
+    "logs": ("runs", "Print a run's output."),
+    "attach": ("runs", "Watch a run and collect its results."),
+    "exec": ("runs", "Run a command beside the job."),
+    "cancel": ("runs", "End a run, collecting what there is."),
+    "sweep": ("runs", "Delete orphaned pods and resume runs without an owner."),
+    "schedule": ("schedule", "Manage recurring runs."),
+    "wrap": ("wrap", "Copy an image, with the gate as its ENTRYPOINT."),
+    "k8s": ("k8s", "Add the gate and a node affinity to a Kubernetes manifest."),
+}
+_WORK_ON_WINDOWS = ("check", "inspect", "recommend", "explain", "k8s")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        if sys.platform == "win32" and cmd_name not in _WORK_ON_WINDOWS:
+            raise click.UsageError(f"podguard {cmd_name} needs Linux or macOS; use it from WSL")
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name][0]}")
+        commands = (item for item in vars(module).values() if isinstance(item, click.Command))
+        return next(command for command in commands if command.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, text) for name, (_, text) in _COMMANDS.items()])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="podguard", message="%(prog)s %(version)s")
+def podguard() -> None:
+    """Run GPU jobs only on hardware that can run them, and leave nothing billing."""
+
+
+def main() -> NoReturn:
+    """Run a command, which returns its exit code. Every error becomes one line."""
+    try:
+        sys.exit(podguard.main(prog_name="podguard", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.ClickException as error:
+        _fail(" ".join(error.format_message().split()), error.exit_code)
+    except PodguardError as error:
+        _fail(str(error), error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    print(f"podguard: {message}", file=sys.stderr)
+    sys.exit(exit_code)

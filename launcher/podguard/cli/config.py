@@ -1,0 +1,62 @@
+"""Defaults for `run`, from `podguard.toml` or the `[tool.podguard]` table of `pyproject.toml`."""
+
+from __future__ import annotations
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+import click
+
+from podguard_entrypoint.errors import UsageError
+
+from .. import text
+
+
+def defaults_for(command: click.Command, known: click.Command) -> dict[str, Any]:
+    """Return what the file says about `command`. Its keys are the options of `known`."""
+    path, table = _find()
+    options = {p.opts[-1][2:]: p for p in known.params if isinstance(p, click.Option) and p.envvar}
+    defaults = {}
+    for key, value in table.items():
+        option = options.get(key.replace("_", "-"))
+        if option is None:
+            near = difflib.get_close_matches(key, options, n=1)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            raise UsageError(f"{path}: there is no setting {key!r}{hint}")
+        try:
+            defaults[str(option.name)] = _as_typed(option, value)
+            option.type_cast_value(click.Context(known), defaults[str(option.name)])
+        except click.BadParameter as error:
+            raise UsageError(f"{path}: {key}: {error.message}") from None
+    return {p.name: defaults[p.name] for p in command.params if p.name in defaults}
+
+
+def _find() -> tuple[Path, dict[str, Any]]:
+    own, shared = Path("podguard.toml"), Path("pyproject.toml")
+    path = own if own.exists() else shared
+    document = text.read_toml(path) if path.exists() else {}
+    tools = document.get("tool")
+    nested = tools.get("podguard") if isinstance(tools, dict) else None
+    table = nested or (document.get("podguard", document) if path == own else {})
+    if not isinstance(table, dict):
+        raise UsageError(f"{path}: podguard's settings must be a table")
+    return path, table
+
+
+def _as_typed(option: click.Option, value: Any) -> Any:
+    """Return a value as it would have come from the command line."""
+    if option.name == "env" and isinstance(value, dict):
+        value = [f"{name}={_scalar(item)}" for name, item in value.items()]
+    values = [_scalar(item) for item in (value if isinstance(value, list) else [value])]
+    if option.multiple:
+        return values
+    if len(values) != 1 and option.name != "gpu":
+        raise click.BadParameter("expected one value, not a list")
+    return ",".join(values)
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise click.BadParameter("expected text or a number")
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,71 @@
+"""`podguard gpus`."""
+
+from __future__ import annotations
+
+import math
+import sys
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from podguard_entrypoint.facts import build_to_json
+from podguard_entrypoint.tables import gpus as gpu_table
+
+from .. import providers
+from ..display.console import print_json
+from ..display.plan import offer_json, offers_table
+from ..images.facts import learn
+from ..planning import ranking
+from ..planning.lessons import Lessons
+from ..planning.ranking import Obstacle
+from ..runs.spec import Software
+from . import config, options, run_options
+from .run import run
+
+_FILTERED = (Obstacle.NOT_NAMED, Obstacle.VRAM)
+
+
+class _SharesRunsDefaults(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        defaults = config.defaults_for(self, run)
+        ctx.default_map = {name: defaults[name] for name in defaults.keys() - {"gpu"}}
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_SharesRunsDefaults)
+@run_options.market
+@options.as_json
+def gpus(as_json: bool, **values: Any) -> int:
+    """List a provider's offers and, given --image, whether each can run it."""
+    wish = run_options.wish_of(values)
+    wish = replace(wish, min_vram_gb=wish.min_vram_gb or 0, max_price=wish.max_price or math.inf)
+    for name in wish.names:
+        gpu_table.resolve(name)
+    provider = providers.connect(providers.Endpoint.from_environment(values["provider"]))
+    terms = provider.accept(run_options.terms_of(values))
+    software, notes = Software(""), []
+    if values["provider"] == "sim":
+        notes.append("SIMULATED offers: no real GPU, no real money")
+    offers = provider.offers(terms, ranking.hints(wish, Lessons(software, terms)))
+    if values["image"]:
+        image = learn(values["image"], registry_url=provider.registry)
+        build, floor = build_to_json(image.build), image.required_cuda
+        software = Software(image.name, build_json=build, basis=image.basis, required_cuda=floor)
+        notes += image.warnings
+        notes += [f"{image.build.label}, {image.basis} from {image.source}"] if image.source else []
+    listed = [
+        replace(c, verdict="fail") if c.obstacle is Obstacle.DRIVER else c
+        for c in ranking.rank(offers, wish, Lessons(software, terms))
+        if c.obstacle not in _FILTERED and c.offer.price <= (wish.max_price or 0) * terms.gpu_count
+    ]
+    listed.sort(key=lambda candidate: candidate.offer.price)
+    for note in notes:
+        print(note, file=sys.stderr)
+    if as_json:
+        print_json(
+            {"simulated": values["provider"] == "sim", "offers": list(map(offer_json, listed))}
+        )
+    else:
+        print(offers_table(listed, sys.stdout, verdicts=bool(values["image"])))
+    return 0

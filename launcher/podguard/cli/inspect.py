@@ -1,0 +1,77 @@
+"""`podguard inspect`."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import asdict
+
+import click
+
+from podguard_entrypoint.facts import Driver
+from podguard_entrypoint.render import render_finding
+from podguard_entrypoint.report import EXIT_NO_VERDICT
+from podguard_entrypoint.tables import gpus
+
+from ..display.console import print_json, print_report, table
+from ..inspection import subjects, verdicts
+from . import options
+
+
+@click.command()
+@click.argument("target")
+@click.option("--gpu", help="Give a verdict for this GPU.")
+@options.for_a_described_machine
+@click.option("--deep", is_flag=True, help="Read an image's layers, and do not guess.")
+@options.as_json
+def inspect(
+    target: str,
+    gpu: str | None,
+    driver: str | None,
+    platform: str | None,
+    deep: bool,
+    as_json: bool,
+) -> int:
+    """Show what a build holds and which GPUs run it.
+
+    TARGET is an image, an environment, a wheel, a binary, a release such as torch==2.4.1+cu124,
+    or a list such as "sm_80 sm_90".
+    """
+    model = gpus.resolve(gpu) if gpu else None
+    platform = platform or options.usual_platform(arm_host=bool(model and model.arm_host))
+    known_driver = options.driver_of(driver, platform)
+    subject = subjects.resolve(target, platform, deep=deep)
+    if not as_json:
+        print(_heading(subject))
+    if model is None:
+        return _overview(subject, known_driver, as_json=as_json)
+    report = verdicts.on_gpu(subject, model, known_driver)
+    print_report(report, as_json=as_json)
+    return report.exit_code
+
+
+def _heading(subject: subjects.Subject) -> str:
+    build = subject.build
+    lines = [f"{build.label[0].upper()}{build.label[1:]}: {subject.basis} from {subject.source}"]
+    lines += [f"  targets: {' '.join(subject.targets)}"] if subject.targets else []
+    for library in build.libraries:
+        held = library.problem or " ".join(library.common_targets) or "no target in every part"
+        lines.append(f"  {library.package} ({library.path.rpartition('/')[2]}): {held}")
+    return "\n".join(lines) + "\n" if subject.source else "Nothing is known of this build.\n"
+
+
+def _overview(subject: subjects.Subject, driver: Driver, *, as_json: bool) -> int:
+    caveats = verdicts.caveats(subject)
+    generations = verdicts.by_generation(subject, driver)
+    generations = [row for row in generations if row.verdict != "unknown"]
+    if as_json:
+        rows = [asdict(row) for row in generations]
+        findings = [finding._asdict() for finding in caveats]
+        print_json(verdicts.details(subject) | {"generations": rows, "findings": findings})
+    else:
+        cells = [
+            (g.name, g.arch, ", ".join(g.examples), g.verdict, g.limit or "") for g in generations
+        ]
+        headers = ("GENERATION", "ARCH", "FOR EXAMPLE", "VERDICT", "LIMITED BY")
+        lines = [table(headers, cells, sys.stdout)] if cells else []
+        print("\n".join([*lines, *map(render_finding, caveats)]))
+    return 0 if generations else EXIT_NO_VERDICT

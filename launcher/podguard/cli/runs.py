@@ -1,0 +1,168 @@
+"""The commands that act on existing runs: `ps`, `logs`, `attach`, `exec`, `cancel` and `sweep`."""
+
+from __future__ import annotations
+
+import shlex
+import signal
+import sys
+import time
+from dataclasses import asdict
+
+import click
+
+from podguard_entrypoint import durations
+
+from ..clock import Clock, Patience
+from ..display.console import print_json, table
+from ..display.progress import OutputOnly
+from ..display.units import dollars
+from ..planning.decision import EXIT_NOT_GONE, EXIT_PROVIDER
+from ..runs import ownership, remote_command
+from ..runs import sweep as sweeping
+from ..runs.records import Run, State
+from ..runs.report import report_of
+from ..runs.store import Store
+from ..runs.watching import Watcher
+from . import options
+from .watch import watch
+
+_RUN = click.argument(
+    "run_id",
+    metavar="RUN",
+    shell_complete=lambda _, __, start: [r.id for r in Store().all() if r.id.startswith(start)],
+)
+
+
+@click.command()
+@click.option("-a", "--all", "everything", is_flag=True, help="Include runs that have ended.")
+@options.as_json
+def ps(everything: bool, as_json: bool) -> int:
+    """List the runs that have a pod or may get one, and what they have cost."""
+    store, now = Store(), time.time()
+    runs = (store.all() if everything else store.unfinished())[::-1]
+    if as_json:
+        print_json(
+            {"runs": [report_of(run, now) | {"status": _status(store, run)} for run in runs]}
+        )
+        return 0
+    rows = [
+        (
+            run.id,
+            _status(store, run),
+            run.spec.endpoint.name,
+            run.rented[-1].offer.gpu if run.rented else "",
+            durations.show(now - run.created) + " ago",
+            dollars(run.cost(now)),
+            " ".join(shlex.join(run.spec.task.command).split())[:60],
+        )
+        for run in runs
+    ]
+    print(
+        table(
+            ("RUN", "STATUS", "PROVIDER", "GPU", "CREATED", "COST", "COMMAND"),
+            rows,
+            sys.stdout,
+            (5,),
+        )
+    )
+    return 0
+
+
+@click.command()
+@_RUN
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run has ended.")
+def logs(run_id: str, follow: bool) -> int:
+    """Print a run's output from its start. Ctrl-C here leaves the run alone."""
+    store = Store()
+    Watcher(store, store.find(run_id), OutputOnly(), resume=False).follow(lambda: not follow)
+    return 0
+
+
+@click.command()
+@_RUN
+@options.as_json
+def attach(run_id: str, as_json: bool) -> int:
+    """Watch a run from where its output stopped, and collect its results.
+
+    A stopped pod is started again for that. As in `run`, Ctrl-C cancels the job.
+    """
+    store = Store()
+    return watch(store, _reopened(store, store.find(run_id)), as_json=as_json)
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.option("-i", "--interactive", is_flag=True, help="Pass standard input on.")
+@click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
+@_RUN
+@click.argument("command", nargs=-1)
+def exec_(run_id: str, command: tuple[str, ...], interactive: bool, tty: bool) -> int:
+    """Run COMMAND in a run's pod, with the job's folder and variables."""
+    command = command[1:] if command[:1] == ("--",) else command
+    if not command:
+        raise click.UsageError("name a command to run, such as: podguard exec RUN -- nvidia-smi")
+    return remote_command.execute(
+        Store().find(run_id), command, interactive=interactive, terminal=tty
+    )
+
+
+@click.command()
+@_RUN
+@click.option("--discard", is_flag=True, help="Delete the pod without collecting anything.")
+@options.as_json
+def cancel(run_id: str, discard: bool, as_json: bool) -> int:
+    """End a run: signal its job, collect what there is, and delete its pod."""
+    store = Store()
+    run = store.find(run_id)
+    if run.state is not State.ENDED:
+        store.request_cancel(run.id, signal.SIGTERM, discard=discard)
+        Watcher(store, _reopened(store, run), _Quiet(), resume=False).follow()
+        run = store.find(run.id)
+    report = report_of(run, time.time())
+    if as_json:
+        print_json(report)
+    else:
+        print(f"Run {run.id}: {report['outcome']}. {report['message']}")
+    return int(report["exit_code"]) if run.state is State.HELD else 0
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+@options.as_json
+def sweep(dry_run: bool, as_json: bool) -> int:
+    """Delete this machine's orphaned pods, and resume runs that have lost their owner.
+
+    It spares live runs, pods that hold uncollected results, and every pod that this machine did
+    not create.
+    """
+    swept = list(sweeping.sweep(Store(), Clock(), Patience(), dry_run=dry_run))
+    if as_json:
+        print_json({"dry_run": dry_run, "actions": [asdict(item) for item in swept]})
+    else:
+        would = "would be " * dry_run
+        rows = [(s.pod or "", s.run or "", would + s.action, s.message) for s in swept]
+        print(
+            table(("POD", "RUN", "ACTION", "WHY"), rows, sys.stdout)
+            if rows
+            else "Nothing to sweep."
+        )
+    actions = {item.action for item in swept}
+    return EXIT_NOT_GONE if "failed" in actions else EXIT_PROVIDER if "unchecked" in actions else 0
+
+
+class _Quiet(OutputOnly):
+    def output(self, stream: int, data: bytes) -> None:
+        pass
+
+
+def _reopened(store: Store, run: Run) -> Run:
+    while store.status(run.id)[0] is State.HELD and not ownership.reopen(store, run.id):
+        time.sleep(0.2)
+    return store.find(run.id)
+
+
+def _status(store: Store, run: Run) -> str:
+    if run.state is not State.ACTIVE and run.conclusion:
+        return run.conclusion.outcome
+    if not ownership.has_owner(run.id):
+        return "unwatched"
+    return store.status(run.id)[1].partition(":")[0].lower() or "starting"

@@ -1,0 +1,78 @@
+"""Watches a run from the terminal, and turns Ctrl-C into a request to cancel it."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from ..display import progress
+from ..display.console import print_json
+from ..runs import ownership
+from ..runs.records import Run, State
+from ..runs.report import report_of
+from ..runs.store import Store
+from ..runs.watching import Watcher
+
+_LONG_JOB = 3600
+_TIME_TO_NOTIFY = 45
+_REPLIES = (
+    "Ending the job, then collecting what there is. Press Ctrl-C again to kill the job.",
+    "Killing the job. Press Ctrl-C again to stop watching; the pod will still be deleted.",
+)
+
+
+def watch(
+    store: Store, run: Run, *, as_json: bool, detach: bool = False, notes: Sequence[str] = ()
+) -> int:
+    view = progress.view_for(run, as_json=as_json)
+    watcher = Watcher(store, run, view, resume=True)
+    received: list[int] = []
+    handled: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda n, _: received.append(n))
+
+    def is_done() -> bool:
+        for number in received[len(handled) : len(_REPLIES)]:
+            store.request_cancel(run.id, number)
+            view.note(_REPLIES[len(handled)])
+            handled.append(number)
+        return len(received) > len(_REPLIES) or (
+            detach and watcher.job_has_started and not received
+        )
+
+    for note in (*notes, f"Run {run.id}."):
+        view.note(note)
+    watcher.follow(is_done)
+    run = _at_rest(store, run)
+    if as_json:
+        print_json(report_of(run, time.time()))
+    elif run.state is not State.ACTIVE:
+        print(progress.closing_words(run), file=sys.stderr)
+    elif detach and not received:
+        view.note(_how_to_come_back(run))
+        print(run.id)
+    if run.state is not State.ACTIVE and run.conclusion:
+        return run.conclusion.exit_code
+    return 128 + received[0] if received else 0
+
+
+def _at_rest(store: Store, run: Run) -> Run:
+    """Wait for the notification, since a CI job may take the supervisor down when we exit."""
+    deadline = time.monotonic() + _TIME_TO_NOTIFY
+    while True:
+        run = store.find(run.id)
+        if run.state is State.ACTIVE or run.announced or not run.spec.results.notify:
+            return run
+        if time.monotonic() > deadline or not ownership.has_owner(run.id):
+            return run
+        time.sleep(0.05)
+
+
+def _how_to_come_back(run: Run) -> str:
+    text = f"Detached. `podguard attach {run.id}` watches it again; results come home either way."
+    spec = run.spec
+    if spec.limits.timeout > _LONG_JOB and not spec.terms.volume and spec.endpoint.name != "vast":
+        text += " For a long job use --volume, so that its results do not depend on this pod."
+    return text

@@ -1,0 +1,126 @@
+"""What a run is about to do, shown before anything is rented."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from typing import IO, Any
+
+from podguard_entrypoint import durations, versions
+
+from ..planning.ranking import Candidate, Obstacle
+from ..runs.preparing import Plan
+from .console import paint, table
+from .units import dollars, size
+
+_SHOWN = 5
+
+
+def describe(plan: Plan, stream: IO[str]) -> str:
+    spec, selection = plan.spec, plan.job.selection
+    files = len(selection.files) + len(selection.links)
+    facts = [
+        ("Provider", provider_line(plan)),
+        ("Image", spec.software.image),
+        ("Build", _build_line(plan)),
+        ("Setup", spec.task.setup),
+        ("Command", shlex.join(spec.task.command)),
+        (
+            "Upload",
+            f"{files:,} file{'s' * (files != 1)}, {size(selection.size)}, from {selection.root}",
+        ),
+        ("Left out", ", ".join(_left_out(plan)) or None),
+        ("At most", _worst_case_line(plan) if plan.usable else None),
+    ]
+    lines = [f"{paint(name.ljust(9), 'bold', stream)} {value}" for name, value in facts if value]
+    if plan.usable:
+        lines += ["", offers_table(plan.usable[:_SHOWN], stream)]
+    counts = Counter(
+        c.obstacle or "further down" for c in plan.candidates[min(len(plan.usable), _SHOWN) :]
+    )
+    counts.pop(Obstacle.NOT_NAMED, None)
+    if counts:
+        lines.append(
+            paint("Others: " + ", ".join(f"{n} {why}" for why, n in counts.items()), "dim", stream)
+        )
+    lines += [paint(f"Warning: {warning}", "yellow", stream) for warning in plan.warnings]
+    return "\n".join(lines) + "\n"
+
+
+def provider_line(plan: Plan) -> str:
+    if plan.spec.endpoint.name == "sim":
+        return f"SIMULATED {plan.provider_title}: no real GPU, no real money"
+    return plan.provider_title
+
+
+def offers_table(candidates: list[Candidate], stream: IO[str], *, verdicts: bool = True) -> str:
+    rows = [
+        (
+            c.offer.gpu,
+            c.offer.arch or "unknown",
+            f"{c.offer.vram_gb:g} GB" if c.offer.vram_gb else "",
+            f"{c.offer.price:.2f}",
+            c.offer.stock,
+            c.verdict if verdicts else "",
+        )
+        for c in candidates
+    ]
+    return table(
+        ("GPU", "ARCH", "VRAM", "$/H", "STOCK", "VERDICT" * verdicts), rows, stream, (2, 3)
+    )
+
+
+def offer_json(candidate: Candidate) -> dict[str, Any]:
+    offer = candidate.offer
+    return {
+        "gpu": offer.gpu,
+        "arch": offer.arch,
+        "vram_gb": offer.vram_gb,
+        "price_usd_per_hour": round(offer.price, 4),
+        "stock": offer.stock,
+        "verdict": candidate.verdict,
+        "min_cuda": versions.show(candidate.min_cuda) or None,
+    }
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    spec = plan.spec
+    return {
+        "provider": spec.endpoint.name,
+        "simulated": spec.endpoint.name == "sim",
+        "image": spec.software.image,
+        "torch": spec.software.build.torch,
+        "basis": spec.software.basis,
+        "setup": spec.task.setup,
+        "command": list(spec.task.command),
+        "upload_bytes": plan.job.selection.size,
+        "left_out": [*plan.job.selection.large, *plan.job.selection.secrets],
+        "worst_case_usd": round(plan.worst_case, 2),
+        "offers": [offer_json(candidate) for candidate in plan.usable],
+        "warnings": plan.warnings,
+    }
+
+
+def _build_line(plan: Plan) -> str:
+    software = plan.spec.software
+    if not software.build.torch:
+        return "not known yet; the gate will read it in the pod"
+    return f"{software.build.label}, {software.basis} from {software.source}"
+
+
+def _left_out(plan: Plan) -> list[str]:
+    selection = plan.job.selection
+    largest = sorted(selection.large.items(), key=lambda item: -item[1])[:_SHOWN]
+    secrets = [f"{name} (secret)" for name in selection.secrets[:_SHOWN]]
+    return [*(f"{name} ({size(count)}, ignored)" for name, count in largest), *secrets]
+
+
+def _worst_case_line(plan: Plan) -> str:
+    limits = plan.spec.limits
+    if plan.worst_case == limits.budget:
+        return f"{dollars(plan.worst_case)}, the --budget"
+    again = ", and more if the job has to start over" if plan.spec.may_start_over else ""
+    return (
+        f"{dollars(plan.worst_case)} on the dearest GPU with the whole --timeout of "
+        f"{durations.show(limits.timeout)}{again}; --budget sets a cap"
+    )

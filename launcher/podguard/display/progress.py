@@ -1,0 +1,167 @@
+"""A run as it happens: podguard's events on standard error, the job's output where it wrote it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from typing import Any
+
+from podguard_entrypoint.agent import protocol
+from podguard_entrypoint.render import render_finding, wants_colour
+from podguard_entrypoint.report import Finding
+
+from ..runs.records import Attempt, Reason, Run
+from .console import paint, table
+from .units import dollars
+
+_STYLES = {"warning": "yellow", "success": "green"}
+_REPEAT_ACTIVITY_AFTER = 30
+
+
+class OutputOnly:
+    """Shows the job's output and nothing else. The other views add to it."""
+
+    def output(self, stream: int, data: bytes) -> None:
+        target = sys.stdout if stream == protocol.STDOUT else sys.stderr
+        try:
+            target.buffer.write(data)
+            target.buffer.flush()
+        except BrokenPipeError:  # `| head` is no reason to stop watching over the run
+            os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
+
+    def event(self, event: dict[str, Any]) -> None:
+        pass
+
+    def activity(self, text: str) -> None:
+        pass
+
+    def note(self, text: str) -> None:
+        self.event({"event": "note", "level": "info", "text": text, "findings": []})
+
+    def close(self) -> None:
+        pass
+
+
+class Lines(OutputOnly):
+    def __init__(self, *, simulated: bool) -> None:
+        self._prefix = "podguard (simulated):" if simulated else "podguard:"
+        self._activity = ("", 0.0)
+
+    def event(self, event: dict[str, Any]) -> None:
+        findings = [Finding(**row) for row in event["findings"]]
+        text = event["text"]
+        if any(finding.message == text for finding in findings):
+            text = "This pod cannot run the job."
+        self._print(paint(text, _STYLES.get(event["level"]), sys.stderr))
+        for finding in findings:
+            print(render_finding(finding, colour=wants_colour(sys.stderr)), file=sys.stderr)
+
+    def activity(self, text: str) -> None:
+        """Without a terminal to redraw, mention only what has been going on for a while."""
+        topic, now = text.partition(":")[0], time.monotonic()
+        if topic != self._activity[0]:
+            self._activity = (topic, now + 3)
+        elif now >= self._activity[1] and topic not in ("", "Running"):
+            self._activity = (topic, now + _REPEAT_ACTIVITY_AFTER)
+            self._print(f"{text} ...")
+
+    def _print(self, text: str) -> None:
+        print(paint(self._prefix, "dim", sys.stderr), text, file=sys.stderr, flush=True)
+
+
+class Terminal(Lines):
+    """Adds a spinner, which gives way whenever there is anything else to show."""
+
+    def __init__(self, *, simulated: bool) -> None:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.spinner import Spinner
+
+        super().__init__(simulated=simulated)
+        self._spinner = Spinner("dots")
+        self._live = Live(
+            self._spinner,
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._at_line_start = True
+
+    def output(self, stream: int, data: bytes) -> None:
+        self.close()
+        super().output(stream, data)
+        self._at_line_start = data.endswith(b"\n")
+
+    def event(self, event: dict[str, Any]) -> None:
+        self.close()
+        if not self._at_line_start:
+            print(file=sys.stderr)
+            self._at_line_start = True
+        super().event(event)
+
+    def activity(self, text: str) -> None:
+        from rich.text import Text
+
+        if text in ("", "Running") or not self._at_line_start:
+            self.close()
+        else:
+            self._spinner.update(text=Text(text, no_wrap=True, overflow="ellipsis"))
+            self._live.start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+
+class JsonLines(OutputOnly):
+    def __init__(self, run_id: str, *, simulated: bool) -> None:
+        import structlog
+
+        processors: list[Any] = [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+        printer = structlog.PrintLogger(sys.stderr)
+        self._log = structlog.wrap_logger(printer, processors, run=run_id, simulated=simulated)
+
+    def event(self, event: dict[str, Any]) -> None:
+        level, text, findings = event["level"], event["text"], event["findings"]
+        self._log.info(event["event"], level=level, text=text, findings=findings)
+
+
+def view_for(run: Run, *, as_json: bool) -> OutputOnly:
+    simulated = run.spec.endpoint.name == "sim"
+    if as_json:
+        return JsonLines(run.id, simulated=simulated)
+    return (Terminal if wants_colour(sys.stderr) else Lines)(simulated=simulated)
+
+
+def closing_words(run: Run) -> str:
+    now, stream = time.time(), sys.stderr
+    rows = [
+        (
+            str(number),
+            attempt.offer.gpu + (" (spot)" if attempt.offer.bid else ""),
+            str(attempt.pod),
+            _result(attempt),
+            f"{attempt.billed_seconds(now):.0f}",
+            dollars(attempt.cost(now)),
+        )
+        for number, attempt in enumerate(run.rented, 1)
+    ]
+    headers = ("#", "GPU", "POD", "RESULT", "SECONDS", "COST")
+    lines = ["", table(headers, rows, stream, right=(4, 5))] if rows else []
+    if conclusion := run.conclusion:
+        money = "simulated cost" if run.spec.endpoint.name == "sim" else "estimated cost"
+        verdict = f"Run {run.id}: {conclusion.outcome}; {money} {dollars(run.cost(now))}."
+        lines.append(paint(verdict, "red" if conclusion.exit_code else "green", stream))
+        lines += [conclusion.message] if conclusion.exit_code else []
+    return "\n".join(lines)
+
+
+def _result(attempt: Attempt) -> str:
+    if attempt.reason is Reason.FINISHED:
+        return f"exit {attempt.job_exit_code}" if attempt.job_exit_code else "succeeded"
+    if attempt.reason is Reason.REJECTED:
+        return f"rejected ({attempt.blame})"
+    return attempt.reason or attempt.phase

@@ -1,0 +1,89 @@
+"""Why there is nothing to rent, and what would change that."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from podguard_entrypoint.facts import Gpu
+from podguard_entrypoint.render import render_finding
+from podguard_entrypoint.report import EXIT_CODES, conclude
+from podguard_entrypoint.rules.advice import with_advice
+from podguard_entrypoint.rules.machine import Machine
+from podguard_entrypoint.versions import show
+
+from ..runs.records import Conclusion
+from ..runs.spec import Wish
+from .decision import EXIT_NO_POD
+from .lessons import Lessons
+from .ranking import Candidate, Obstacle
+
+
+class DeadEnd(NamedTuple):
+    conclusion: Conclusion
+    waiting_may_help: bool
+
+
+def explain(candidates: list[Candidate], wish: Wish, lessons: Lessons) -> DeadEnd:
+    """Speak of the offer that came nearest to being rented."""
+    order = list(Obstacle)
+    nearest = max(
+        candidates,
+        key=lambda c: (order.index(c.obstacle or order[0]), -c.offer.price),
+        default=None,
+    )
+    if nearest is None or nearest.obstacle is Obstacle.NOT_NAMED:
+        wanted = " or ".join(wish.names) or "GPU"
+        return _no_pod(f"No {wanted} is on offer on these terms; `podguard gpus` lists what is.")
+    offer, software = nearest.offer, lessons.software
+    match nearest.obstacle:
+        case Obstacle.CPU:
+            message = f"The image is for {software.cpu} CPUs, but the hosts are {offer.cpu}."
+            return DeadEnd(Conclusion("incompatible", EXIT_CODES["image"], message), False)
+        case Obstacle.VRAM:
+            default = " by default" if wish.min_vram_gb is None else ""
+            return _no_pod(
+                f"No GPU has the {wish.vram_floor:g} GB that --min-vram asks for{default}."
+            )
+        case Obstacle.BUILD:
+            return DeadEnd(_nothing_fits(nearest, lessons), False)
+        case Obstacle.DRIVER:
+            message = (
+                f"No suitable host has a driver for CUDA {show(nearest.min_cuda)}. Use an image "
+                "with an older CUDA; `podguard recommend --driver` names a PyTorch for it."
+            )
+            return DeadEnd(Conclusion("incompatible", EXIT_CODES["driver"], message), True)
+        case Obstacle.PRICE:
+            default = " by default" if wish.max_price is None else ""
+            return _no_pod(
+                f"The cheapest suitable GPU, the {offer.gpu}, costs "
+                f"${offer.price / lessons.terms.gpu_count:.2f} an hour, and --max-price allows "
+                f"${wish.price_ceiling:.2f}{default}."
+            )
+        case Obstacle.FAULTY:
+            message = (
+                f"Every {offer.gpu} host that can be had is faulty; name more GPUs with --gpu."
+            )
+            return DeadEnd(Conclusion("incompatible", EXIT_CODES["host"], message), False)
+        case _:
+            dearer = any(
+                c.obstacle is Obstacle.PRICE and c.offer.stock != "none" for c in candidates
+            )
+            more = f", or raise --max-price above ${wish.price_ceiling:.2f}" if dearer else ""
+            return _no_pod(f"No suitable GPU is in stock. Use --wait, name more with --gpu{more}.")
+
+
+def _no_pod(message: str) -> DeadEnd:
+    return DeadEnd(Conclusion("no-pod", EXIT_NO_POD, message), True)
+
+
+def _nothing_fits(nearest: Candidate, lessons: Lessons) -> Conclusion:
+    software = lessons.software
+    machine = Machine(Gpu(nearest.offer.gpu, nearest.offer.arch or ""))
+    report = conclude(with_advice(nearest.findings, software.build, machine, software.needs))
+    lines = ["No GPU that was asked for and is on offer can run this build."]
+    if software.basis == "guessed":
+        lines.append(
+            f"That is a guess from {software.source}; name a GPU with --gpu to overrule it."
+        )
+    lines += [render_finding(finding) for finding in report.findings if finding.status == "fail"]
+    return Conclusion("incompatible", EXIT_CODES[report.blame or "gpu"], "\n".join(lines))

@@ -1,0 +1,102 @@
+"""What a run's earlier attempts say about the next pod."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from podguard_entrypoint import versions
+from podguard_entrypoint.tables import cuda
+from podguard_entrypoint.versions import Version
+
+from ..providers.base import Terms
+from ..runs.records import Attempt, Reason, Run
+from ..runs.spec import Software
+
+_FAULTS_OF_ONE_MODEL = 2
+
+
+@dataclass(frozen=True)
+class Lessons:
+    software: Software
+    terms: Terms
+    min_cuda: Version = ()
+    unfit_archs: frozenset[str] = frozenset()
+    unfit_offers: frozenset[str] = frozenset()
+    sold_out: frozenset[str] = frozenset()
+    faulty_machines: frozenset[str] = frozenset()
+    faulty_places: frozenset[tuple[str, str | None]] = frozenset()
+    """Pairs of an offer and a data centre, for providers that cannot exclude one machine."""
+    outbid_on: frozenset[str] = frozenset()
+
+
+def learn(run: Run, faulty_machines: frozenset[str] = frozenset()) -> Lessons:
+    spec = run.spec
+    by_blame = {b: [a for a in run.attempts if a.blame == b] for b in ("gpu", "driver", "host")}
+    outbid = [attempt for attempt in run.attempts if attempt.reason is Reason.OUTBID]
+    gives_up = (
+        spec.limits.on_demand_after is not None and len(outbid) >= spec.limits.on_demand_after
+    )
+    return Lessons(
+        software=_software(run),
+        terms=replace(spec.terms, spot=spec.terms.spot and not gives_up),
+        min_cuda=max(map(_floor_after, by_blame["driver"]), default=()),
+        unfit_archs=frozenset(filter(None, map(_arch, by_blame["gpu"]))),
+        unfit_offers=frozenset(attempt.offer.id for attempt in by_blame["gpu"]),
+        sold_out=frozenset(
+            attempt.offer.id
+            for attempt in run.attempts
+            if attempt.reason is Reason.OVERPRICED
+            or (attempt.reason is Reason.NO_CAPACITY and attempt.began >= run.offers_valid_from)
+        ),
+        faulty_machines=faulty_machines.union(a.offer.machine or "" for a in by_blame["host"]),
+        faulty_places=_faulty_places(by_blame["host"]),
+        outbid_on=frozenset(attempt.offer.id for attempt in outbid[-1:]),
+    )
+
+
+def uuids(attempt: Attempt) -> set[str]:
+    return {gpu["uuid"] for gpu in (attempt.gate or {}).get("gpus", ()) if gpu["uuid"]}
+
+
+def _software(run: Run) -> Software:
+    """A gate that spoke for the job has seen the very build that the next pod will have."""
+    software = run.spec.software
+    for attempt in run.attempts:
+        build = (attempt.gate or {}).get("_build") or {}
+        is_the_jobs = run.spec.task.runs_images_torch or attempt.gate != attempt.first_gate
+        if is_the_jobs and (build.get("targets") or build.get("libraries")):
+            source = f"the gate of attempt {attempt.number}"
+            software = replace(
+                software, build_json=build, basis="read", source=source, may_change=False
+            )
+    return software
+
+
+def _arch(attempt: Attempt) -> str | None:
+    seen = (attempt.gate or {}).get("gpus")
+    return seen[0]["arch"] if seen else attempt.offer.arch
+
+
+def _floor_after(attempt: Attempt) -> Version:
+    """Ask for more than this host had: all that the build could use, if that is more."""
+    gate = attempt.gate or {}
+    reported = versions.parse(gate.get("driver", {}).get("cuda"))
+    # With a compat library in the way, the level that libcuda reports is not the host's.
+    had = attempt.host_cuda or reported or attempt.min_cuda
+    next_level = min((level for level in cuda.levels() if level > had), default=had) if had else ()
+    toolkit = tuple(gate.get("_build", {}).get("cuda", ()))
+    enough = cuda.floor_level(toolkit) if had < cuda.floor_level(toolkit) else toolkit
+    return max(next_level, enough, attempt.needed_cuda)
+
+
+def _faulty_places(faults: list[Attempt]) -> frozenset[tuple[str, str | None]]:
+    places = set()
+    counts: Counter[str] = Counter()
+    seen: set[str] = set()
+    for attempt in faults:
+        counts[attempt.offer.id] += 1
+        if counts[attempt.offer.id] >= _FAULTS_OF_ONE_MODEL or uuids(attempt) & seen:
+            places.add((attempt.offer.id, attempt.region))
+        seen |= uuids(attempt)
+    return frozenset(places)

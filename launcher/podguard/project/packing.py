@@ -1,0 +1,46 @@
+"""Packs files for the agent, leaving out any that holds an account key."""
+
+from __future__ import annotations
+
+import tarfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from podguard_entrypoint.errors import UsageError
+
+_BLOCK = 1 << 20
+
+
+def holding_a_key(files: Mapping[str, Path], keys: Collection[str]) -> list[str]:
+    needles = [key.encode(encoding) for key in keys for encoding in ("utf-8", "utf-16-le")]
+    return [name for name, path in files.items() if needles and _holds(path, needles)]
+
+
+def pack(files: Mapping[str, Path], links: Mapping[str, str], archive: Path) -> None:
+    try:
+        with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
+            for name, path in files.items():
+                tar.add(path, name, recursive=False)
+            for name, target in links.items():
+                link = tarfile.TarInfo(name)
+                link.type, link.linkname = tarfile.SYMTYPE, target
+                tar.addfile(link)
+    except OSError as error:
+        raise UsageError(
+            f"cannot pack {error.filename or 'the project'}: {error.strerror}"
+        ) from None
+
+
+def _holds(path: Path, needles: list[bytes]) -> bool:
+    if path.is_dir():
+        return False
+    overlap, window = max(map(len, needles)), b""
+    try:
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK):
+                window = window[-overlap:] + block
+                if any(needle in window for needle in needles):
+                    return True
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    return False

@@ -1,0 +1,77 @@
+"""The command that installs a project's dependencies, and what it says about torch."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from .. import text
+
+
+@dataclass(frozen=True)
+class Setup:
+    command: str
+    requirements: str
+    """The command with the requirements that it reads, as text to look for a pin in."""
+    custom: bool = False
+    fresh_environment: bool = False
+    """Whether the job gets a new environment, in which the image's torch plays no part."""
+
+
+def custom(command: str, files: dict[str, Path]) -> Setup | None:
+    return (
+        Setup(command, _with_includes(command, "", files), custom=True) if command.strip() else None
+    )
+
+
+def default(script: str | None, files: dict[str, Path]) -> Setup | None:
+    """Install the dependency file that is nearest to the script."""
+    for folder in PurePosixPath(script or "script").parents:
+        listed, lock, project = (
+            str(folder / name) for name in ("requirements.txt", "uv.lock", "pyproject.toml")
+        )
+        if listed in files:
+            command = f"pip install -r {shlex.quote(listed)}"
+            if re.search(r"(?m)^\s*[^#\s]", text.read(files[listed], lossy=True)):
+                return Setup(command, _with_includes(command, "", files))
+        if lock in files and project in files:
+            return _from_lock(str(folder), text.read_toml(files[lock]))
+        if project in files and (
+            setup := _from_project(str(folder), text.read_toml(files[project]))
+        ):
+            return setup
+    return None
+
+
+def _from_lock(folder: str, lock: dict[str, Any]) -> Setup:
+    torches = [package for package in lock.get("package", ()) if package.get("name") == "torch"]
+    # A lock for several platforms lists several builds; a pod takes the one for a GPU.
+    pins = sorted((f"torch=={p.get('version')}" for p in torches), key=lambda pin: "+cu" not in pin)
+    where = "" if folder == "." else f" --project {shlex.quote(folder)}"
+    command = (
+        "{ command -v uv >/dev/null || pip install -q uv; } && "
+        f'UV_PROJECT_ENVIRONMENT="$PWD/.venv" uv sync --frozen{where}'
+    )
+    return Setup(command, "".join(pins[:1]), fresh_environment=True)
+
+
+def _from_project(folder: str, document: dict[str, Any]) -> Setup | None:
+    project = document.get("project", {})
+    dependencies = [str(dependency) for dependency in project.get("dependencies", ())]
+    if "build-system" in document and (project or "poetry" in document.get("tool", {})):
+        return Setup(f"pip install -e {shlex.quote(f'./{folder}')}", "\n".join(dependencies))
+    if dependencies:
+        return Setup(shlex.join(["pip", "install", *dependencies]), "\n".join(dependencies))
+    return None
+
+
+def _with_includes(content: str, folder: str, files: dict[str, Path], depth: int = 0) -> str:
+    for name in re.findall(r"(?<!\S)(?:-r|-c|--requirement|--constraint)[ =]'?([^\s']+)", content):
+        path = PurePosixPath(folder, name)
+        if str(path) in files and depth < 5:
+            listed = text.read(files[str(path)], lossy=True)
+            content += "\n" + _with_includes(listed, str(path.parent), files, depth + 1)
+    return content

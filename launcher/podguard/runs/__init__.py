@@ -1,0 +1,1 @@
+"""A run: a state machine in SQLite, which a detached supervisor drives and anyone may watch."""

@@ -1,0 +1,98 @@
+"""The launcher's end of the agent's protocol."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from podguard_entrypoint.agent import protocol
+
+from .. import transport
+from . import injection
+from .records import Attempt, Run
+
+_TIMEOUT = 25
+_AGENT_START = 5
+_SECONDS_A_PIECE = 4
+_SMALLEST_PIECE = 1 << 18
+
+Progress = Callable[[int, int], None]
+
+
+class UnreachableError(Exception):
+    """The agent did not answer, or not intact. The call may be repeated."""
+
+
+class AgentError(Exception):
+    """The agent could not do what was asked."""
+
+
+class Channel:
+    def __init__(self, run: Run, attempt: Attempt) -> None:
+        self._run = run
+        self._attempt = attempt
+        self._agent_sent: float | None = None
+        self.piece_size = _SMALLEST_PIECE
+        """As many bytes as this link moves in a few seconds."""
+
+    @property
+    def agent_is_starting(self) -> bool:
+        return self._agent_sent is not None and time.monotonic() - self._agent_sent < _AGENT_START
+
+    def call(self, verb: str, data: bytes = b"", **fields: Any) -> tuple[dict[str, Any], bytes]:
+        began = time.monotonic()
+        response = self._post(verb, protocol.pack(fields, data))
+        if response.status == protocol.AGENT_WANTED:
+            sent = self._post("agent", injection.agent_of(self._run))
+            self._agent_sent = time.monotonic() if sent.status == protocol.AGENT_ACCEPTED else None
+            raise UnreachableError("the agent is starting")
+        # Whatever lacks the checksum comes from a proxy, or was cut short on the way.
+        if response.headers.get(protocol.CHECKSUM_HEADER) != protocol.checksum(response.data):
+            raise UnreachableError(f"the pod's address answers {response.status}")
+        answer, payload = protocol.unpack(response.data)
+        if response.status == 400:
+            raise UnreachableError(answer["error"])
+        if response.status != 200:
+            raise AgentError(answer["error"])
+        if (moved := len(data) + len(payload)) >= self.piece_size:
+            fitting = int(moved * _SECONDS_A_PIECE / (time.monotonic() - began))
+            self.piece_size = max(_SMALLEST_PIECE, min(fitting, protocol.MAX_PIECE))
+        return answer, payload
+
+    def upload(self, name: str, path: Path, progress: Progress) -> str:
+        """Send what the agent does not have yet, and return the file's SHA-256."""
+        total = path.stat().st_size
+        arrived = self.call("upload", name=name, offset=0)[0]["size"]
+        with path.open("rb") as file:
+            while arrived < total:
+                progress(arrived, total)
+                file.seek(arrived)
+                piece = file.read(self.piece_size)
+                arrived = self.call("upload", piece, name=name, offset=arrived)[0]["size"]
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _post(self, verb: str, message: bytes) -> transport.Response:
+        attempt = self._attempt
+        if attempt.address is None:
+            raise UnreachableError("the pod has no address yet")
+        headers = {
+            "Authorization": injection.authorization(attempt),
+            "Content-Type": "application/octet-stream",
+            protocol.CHECKSUM_HEADER: protocol.checksum(message),
+        }
+        url = f"{attempt.address}/v{protocol.VERSION}/{verb}"
+        try:
+            return transport.request(
+                "POST",
+                url,
+                timeout=_TIMEOUT,
+                headers=headers,
+                body=message,
+                fingerprint=attempt.fingerprint,
+            )
+        except transport.NoAnswerError as error:
+            raise UnreachableError(str(error)) from None

@@ -1,0 +1,86 @@
+"""Ends or holds a run, clears up after it, and tells whoever asked to be told."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from podguard_entrypoint import web
+
+from ..planning.decision import EXIT_NO_POD
+from . import copies
+from .context import Context
+from .records import Conclusion, Phase, Reason, State
+from .report import report_of, summary_of
+
+
+def end(context: Context, conclusion: Conclusion) -> None:
+    run = context.run
+    last = run.rented[-1] if run.rented else None
+    finished = last is not None and last.reason is Reason.FINISHED
+    if last and finished and not last.collected:
+        message = f"{conclusion.message} But its pod was gone before all results were copied."
+        conclusion = Conclusion("lost", conclusion.exit_code or EXIT_NO_POD, message)
+    if not (last and finished and last.collected):
+        try:
+            if folder := copies.deliver_checkpoint(run):
+                context.say("checkpoint", f"The last whole checkpoint is in {folder}.")
+        except OSError as error:
+            text = f"The last whole checkpoint stays in {copies.last_checkpoint(run)}: {error}."
+            context.say("checkpoint", text, level="warning")
+            return _close(context, conclusion)
+    shutil.rmtree(run.folder / "checkpoints", ignore_errors=True)
+    return _close(context, conclusion)
+
+
+def hold(context: Context, conclusion: Conclusion) -> None:
+    run, attempt = context.run, context.run.current
+    if attempt and attempt.phase is not Phase.DELETING:
+        advice = (
+            f"`podguard attach {run.id}` takes the run up again; "
+            f"`podguard cancel --discard {run.id}` deletes the pod with all on it."
+        )
+        conclusion = replace(conclusion, message=f"{conclusion.message} {advice}")
+    else:
+        run.rents_no_more = True  # whoever confirms the delete later does not expect a new pod
+    _conclude(context, conclusion, State.HELD)
+
+
+def announce(context: Context) -> None:
+    """Post the report, once for each time that the run has come to rest."""
+    run, url = context.run, context.run.spec.results.notify
+    if run.announced or run.conclusion is None:
+        return
+    now = context.clock.now()
+    if url and not web.notify(url, summary_of(run, now), report_of(run, now)):
+        context.say("notify-failed", "The --notify URL did not accept the report.", level="warning")
+    run.announced = True
+    if run.state is State.ENDED:
+        run.spec = replace(run.spec, results=replace(run.spec.results, notify=None))
+    context.save()
+
+
+def _close(context: Context, conclusion: Conclusion) -> None:
+    run = context.run
+    run.spec = replace(run.spec, task=replace(run.spec.task, env={}))  # it may hold secrets
+    run.ended = context.clock.now()
+    _conclude(context, conclusion, State.ENDED)
+    for pattern in ("project.tar.gz", "agent.pyz", "have-*"):
+        for path in run.folder.glob(pattern):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _conclude(context: Context, conclusion: Conclusion, state: State) -> None:
+    run = context.run
+    run.conclusion, run.state, run.announced = conclusion, state, False
+    if run.spec.results.report:
+        try:
+            document = json.dumps(report_of(run, context.clock.now()), indent=2)
+            Path(run.spec.results.report).write_text(document + "\n")
+        except OSError as error:
+            context.say("report-failed", f"Cannot write the report: {error}.", level="warning")
+    context.save()

@@ -1,0 +1,123 @@
+"""What every step of a run has at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+
+from podguard_entrypoint import durations
+from podguard_entrypoint.report import Blame, Finding
+
+from ..clock import Clock, Patience
+from ..planning.decision import spendable
+from ..providers.base import Pod, Provider
+from .records import Attempt, Phase, Reason, Run
+from .store import Cancellation, Store
+
+_log = structlog.get_logger()
+_ACTIVITY_EVERY = 0.25
+
+
+@dataclass
+class Context:
+    run: Run
+    store: Store
+    provider: Provider
+    clock: Clock
+    patience: Patience
+    next_twin_search: float = 0
+    _activity: tuple[str, float] = ("", 0)
+
+    def save(self) -> None:
+        self.store.save(self.run)
+
+    def say(
+        self, event: str, text: str, *, level: str = "info", findings: Iterable[Finding] = ()
+    ) -> None:
+        """Tell whoever watches. The event notes how far the output had come, to keep its place."""
+        run = self.run
+        output = run.output_path(run.attempts[-1]) if run.attempts else None
+        document: dict[str, Any] = {
+            "event": event,
+            "level": level,
+            "text": text,
+            "time": self.clock.now(),
+            "attempt": len(run.attempts),
+            "offset": output.stat().st_size if output and output.exists() else 0,
+            "findings": [finding._asdict() for finding in findings],
+        }
+        self.store.add_event(run.id, document)
+        _log.info(event, text=text)
+
+    def doing(self, text: str) -> None:
+        shown, at = self._activity
+        is_update = text.partition(":")[0] == shown.partition(":")[0]
+        if text != shown and not (is_update and self.clock.awake() - at < _ACTIVITY_EVERY):
+            self._activity = (text, self.clock.awake())
+            self.store.set_activity(self.run.id, text)
+
+    def move(self, attempt: Attempt, phase: Phase) -> None:
+        attempt.phase = phase
+        self.save()
+
+    def give_up(
+        self,
+        attempt: Attempt,
+        reason: Reason,
+        message: str,
+        *,
+        blame: Blame | None = None,
+        findings: Iterable[Finding] = (),
+        then: Phase = Phase.DELETING,
+    ) -> None:
+        """End an attempt for a reason. A reason on record, such as a finished job, stands."""
+        if attempt.reason is None:
+            attempt.reason, attempt.blame, attempt.message = reason, blame, message
+        self.move(attempt, then)
+        self.say(reason, message, level="warning", findings=findings)
+
+    def note(self, attempt: Attempt, pod: Pod) -> None:
+        """Record what the provider shows of a pod."""
+        facts = (True, pod.address or attempt.address, pod.region or attempt.region)
+        if facts != (attempt.seen, attempt.address, attempt.region):
+            attempt.seen, attempt.address, attempt.region = facts
+            attempt.host_cuda = pod.cuda or attempt.host_cuda
+            self.save()
+
+    def absence_is_certain(self, attempt: Attempt) -> bool:
+        """A new pod can answer 404, so believe one only after the pod was seen or in due time."""
+        is_old = self.clock.now() - attempt.answered >= self.patience.listing_lag
+        return attempt.seen or is_old or self.provider.answers_at_once
+
+    @property
+    def cancellation(self) -> Cancellation | None:
+        return self.store.cancellation(self.run.id)
+
+    def affordable_seconds(self, attempt: Attempt) -> float | None:
+        """Return how much longer the budget pays for this pod."""
+        budget = self.run.spec.limits.budget
+        if budget is None or not attempt.price:
+            return None
+        return (spendable(budget) - self.run.cost(self.clock.now())) * 3600 / attempt.price
+
+    def is_over_budget(self, attempt: Attempt) -> bool:
+        left = self.affordable_seconds(attempt)
+        return left is not None and left <= 0
+
+    def reason_to_stop(self, attempt: Attempt) -> tuple[Reason, str] | None:
+        """Return why this attempt may not go on, whatever its pod is doing."""
+        limits = self.run.spec.limits
+        if self.cancellation:
+            return Reason.CANCELLED, "The run was cancelled."
+        if self.is_over_budget(attempt):
+            return Reason.BUDGET, f"The --budget of ${limits.budget:g} is spent."
+        if attempt.job_started and self.clock.now() - attempt.job_started >= limits.timeout:
+            return Reason.TIMEOUT, timeout_message(limits.timeout)
+        return None
+
+
+def timeout_message(seconds: float) -> str:
+    return f"The job was ended after {durations.show(seconds)}, the limit that --timeout sets."

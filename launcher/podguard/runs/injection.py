@@ -1,0 +1,89 @@
+"""The start command and variables that put the loader into an unchanged image."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import inspect
+import re
+import ssl
+import subprocess
+from functools import cache
+from pathlib import PurePosixPath
+
+from podguard_entrypoint import archive
+from podguard_entrypoint.agent import loader, protocol
+from podguard_entrypoint.errors import UsageError
+
+from .records import Attempt, Run
+
+_LONGEST_WAIT_FOR_LAUNCHER = 600
+_LONGEST_VALUE = 250  # Vast.ai's specification hints at 256
+_FIND_PYTHON = (
+    "for p in python3 python /opt/conda/bin/python /opt/*venv*/bin/python /venv/*/bin/python;do "
+    '"$p" -c "import sys;sys.exit(sys.version_info<(3,8))" 2>/dev/null&&exec "$p" -c "$1";done;'
+    f"echo {protocol.NO_PYTHON_MARKER};"
+    'sleep "$PODGUARD_POD_WAIT"'  # exiting would restart the container and flood its log
+)
+
+
+@cache
+def start_command() -> tuple[str, ...]:
+    return ("/bin/sh", "-c", _FIND_PYTHON, "podguard", _shrunk(inspect.getsource(loader)))
+
+
+def variables(run: Run, attempt: Attempt, pem: str | None) -> dict[str, str]:
+    """The provider shows these to anyone with the account's key, so the secret goes as a hash."""
+    spec = run.spec
+    folder = PurePosixPath(spec.terms.volume_path, ".podguard", run.id, f"attempt-{attempt.number}")
+    settings = {
+        "DIR": str(folder),
+        "HOST": "0.0.0.0",
+        "PORT": str(protocol.PORT),
+        "SECRET": protocol.checksum(authorization(attempt).encode()),
+        "AGENT": protocol.checksum(agent_of(run)),
+        "WAIT": f"{min(spec.limits.boot_timeout, _LONGEST_WAIT_FOR_LAUNCHER):g}",
+    }
+    one_line = (pem or "").replace("\n", "|")
+    for number, start in enumerate(range(0, len(one_line), _LONGEST_VALUE)):
+        settings[f"TLS{number}"] = one_line[start : start + _LONGEST_VALUE]
+    return {f"PODGUARD_POD_{name}": value for name, value in settings.items()}
+
+
+def authorization(attempt: Attempt) -> str:
+    return f"Bearer {attempt.secret}"
+
+
+def agent_of(run: Run) -> bytes:
+    """A run keeps the agent that it began with, even if podguard is upgraded meanwhile."""
+    path = run.folder / "agent.pyz"
+    if not path.exists():
+        path.with_suffix(".new").write_bytes(archive.build())
+        path.with_suffix(".new").replace(path)
+    return path.read_bytes()
+
+
+def new_certificate() -> tuple[str, str]:
+    """Return a key with its self-signed certificate, and the certificate's fingerprint."""
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=podguard -keyout /dev/stdout"
+    try:
+        pem = subprocess.run(command.split(), capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        raise UsageError(
+            "this provider needs the openssl command, to secure the pod's port"
+        ) from None
+    certificate = ssl.PEM_cert_to_DER_cert(pem[pem.index(ssl.PEM_HEADER) :])
+    return pem, hashlib.sha256(certificate).hexdigest()
+
+
+def _shrunk(source: str) -> str:
+    """Drop docstrings, comments and annotations, and indent by one space."""
+    tree = ast.parse(source)
+    del tree.body[0]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.arg):
+            node.annotation = None
+    text = re.sub(r"\n+", "\n", ast.unparse(tree))
+    return re.sub(r"(?m)^ +", lambda indent: " " * (len(indent.group()) // 4), text)

@@ -1,0 +1,36 @@
+"""One run has one owner at a time: whoever holds its lock."""
+
+from __future__ import annotations
+
+import subprocess
+from pathlib import Path
+
+from .. import background, home, locks, providers
+from .records import Phase, Run, State
+from .store import Store
+
+
+def lock_path(run_id: str) -> Path:
+    return home.folder("runs", run_id) / "owner.lock"
+
+
+def has_owner(run_id: str) -> bool:
+    return locks.is_held(lock_path(run_id))
+
+
+def start_supervisor(run: Run) -> subprocess.Popen[bytes]:
+    """Starting one too many is harmless, since only one gets the lock."""
+    providers.connect(run.spec.endpoint)  # here, a missing key can still be told to the user
+    return background.spawn(f"{__package__}.supervisor", run.id, log=run.folder / "supervisor.log")
+
+
+def reopen(store: Store, run_id: str) -> bool:
+    """Make a held run active again. Returns False if its last owner has not let go yet."""
+    with locks.held_if_free(lock_path(run_id)) as mine:
+        run = store.get(run_id)
+        if mine and run and run.state is State.HELD:
+            run.state, run.conclusion = State.ACTIVE, None
+            if run.current and run.current.phase is not Phase.DELETING:
+                run.current.may_revive = True
+            store.save(run)
+        return mine

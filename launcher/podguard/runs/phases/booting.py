@@ -1,0 +1,110 @@
+"""Waits for the agent's first answer, and reads the provider's log for why there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+
+from podguard_entrypoint import durations, versions
+from podguard_entrypoint.report import Finding
+
+from ... import data
+from ...providers.base import PodState
+from ...providers.errors import ProviderError
+from .. import twins
+from ..channel import Channel, UnreachableError
+from ..context import Context
+from ..records import Attempt, Phase, Reason
+
+
+def boot(context: Context, attempt: Attempt) -> None:
+    clock = context.clock
+    channel = Channel(context.run, attempt)
+    watch = _BootWatch(context, attempt)
+    began = clock.awake()
+    context.doing("Starting the container")
+    while attempt.phase is Phase.BOOTING:
+        with contextlib.suppress(UnreachableError):
+            channel.call("status")
+            return context.move(attempt, Phase.WORKING)
+        if stop := context.reason_to_stop(attempt):
+            return context.give_up(attempt, *stop)
+        if not channel.agent_is_starting:
+            watch.look()
+            twins.delete_any(context)
+        waited = clock.awake() - began
+        clock.sleep(0.05 if channel.agent_is_starting else min(0.1 + waited / 50, 1))
+    return None
+
+
+def is_overdue(context: Context, attempt: Attempt) -> bool:
+    return context.clock.now() - attempt.answered >= context.run.spec.limits.boot_timeout
+
+
+class _BootWatch:
+    def __init__(self, context: Context, attempt: Attempt) -> None:
+        self._context = context
+        self._attempt = attempt
+        self._pause = context.patience.retry / 2
+        self._next_look = context.clock.awake() + (self._pause * 3 if attempt.address else 0)
+        self._up_since: float | None = None
+
+    def look(self) -> None:
+        context, attempt = self._context, self._attempt
+        if context.clock.awake() >= self._next_look:
+            with contextlib.suppress(ProviderError):
+                self._ask_provider()
+            if not context.provider.answers_at_once:
+                self._pause = min(self._pause * 1.5, context.patience.provider_poll)
+            self._next_look = context.clock.awake() + self._pause
+        if attempt.phase is Phase.BOOTING and is_overdue(context, attempt):
+            limit = durations.show(context.run.spec.limits.boot_timeout)
+            self._blame_host(
+                f"The pod did not start in {limit}, the limit that --boot-timeout sets."
+            )
+
+    def _ask_provider(self) -> None:
+        context, attempt = self._context, self._attempt
+        pod = context.provider.get(str(attempt.pod))
+        if pod is None:
+            if context.absence_is_certain(attempt):
+                context.give_up(attempt, Reason.LOST, "The pod vanished while it was starting.")
+            return
+        is_new_address = pod.address not in (None, attempt.address)
+        context.note(attempt, pod)
+        if is_new_address:
+            return
+        log = pod.message
+        with contextlib.suppress(ProviderError):
+            log += "\n" + context.provider.logs(pod.id)
+        if last_line := log.strip().rpartition("\n")[2]:
+            context.doing(f"Starting the container: {last_line[:80]}")
+        if finding := diagnose(log):
+            needed = re.search(r"unsatisfied condition: cuda>=([\d.]+)", log)
+            attempt.needed_cuda = versions.parse(needed[1]) if needed else ()
+            self._reject(finding)
+        elif pod.state is PodState.STOPPED and attempt.offer.bid:
+            context.give_up(attempt, Reason.OUTBID, "The pod was outbid while it was starting.")
+        elif pod.state in (PodState.STOPPED, PodState.FAILED):
+            self._blame_host(f"The pod {pod.state} before its container had answered.")
+        elif pod.state is PodState.RUNNING:
+            self._up_since = self._up_since or context.clock.awake()
+            if context.clock.awake() - self._up_since >= context.patience.port:
+                self._blame_host("The container runs, but its port never answers.")
+
+    def _blame_host(self, message: str) -> None:
+        self._context.give_up(self._attempt, Reason.REJECTED, message, blame="host")
+
+    def _reject(self, finding: Finding) -> None:
+        self._context.give_up(
+            self._attempt, Reason.REJECTED, finding.message, blame=finding.blame, findings=[finding]
+        )
+
+
+def diagnose(log: str) -> Finding | None:
+    for row in data.load("boot_errors")["errors"]:
+        lines = [line for line in log.splitlines() if re.search(row["pattern"], line, re.I)]
+        if len(lines) >= row.get("times", 1):
+            found = lines[-1].strip()[:300]
+            return Finding("boot", "fail", row["message"], row.get("fix"), row["blame"], found)
+    return None

@@ -1,0 +1,116 @@
+"""What to conclude when an agent that has answered before does not."""
+
+from __future__ import annotations
+
+from ...planning.decision import EXIT_PROVIDER
+from ...providers.base import Pod, PodState
+from ...providers.errors import ProviderError
+from ..context import Context
+from ..records import Attempt, Conclusion, Phase, Reason
+
+
+class HoldError(Exception):
+    """The run cannot go on for now, and a pod remains."""
+
+    def __init__(self, conclusion: Conclusion) -> None:
+        super().__init__(conclusion.message)
+        self.conclusion = conclusion
+
+
+class Silence:
+    """Our own network may be the cause, so only the provider's word makes a pod lost."""
+
+    def __init__(self, context: Context, attempt: Attempt) -> None:
+        self._context = context
+        self._attempt = attempt
+        self._heard_at: float | None = None
+        self._since: float | None = None
+        self._running_since: float | None = None
+        self._next_look = 0.0
+        self._warned = False
+
+    def broken(self) -> None:
+        if self._warned:
+            self._context.say("reconnected", "The pod answers again.")
+        self._heard_at = self._context.clock.now()
+        self._since, self._running_since, self._warned = None, None, False
+
+    def endure(self, cause: Exception) -> None:
+        """Wait a little, and move the attempt on if the pod turns out to be gone or stopped."""
+        context, clock, patience = self._context, self._context.clock, self._context.patience
+        if self._since is None:
+            self._since, self._next_look = clock.awake(), clock.awake() + patience.retry
+        waited = clock.awake() - self._since
+        if waited >= patience.provider_poll and not self._warned:
+            self._warned = True
+            context.say("unreachable", f"The pod does not answer ({cause}).", level="warning")
+        if clock.awake() >= self._next_look:
+            self._next_look = clock.awake() + min(
+                patience.retry + waited / 2, patience.provider_poll
+            )
+            self._ask_provider(waited)
+        clock.sleep(min(0.05 + waited / 10, 2))
+
+    def _ask_provider(self, waited: float) -> None:
+        context, attempt = self._context, self._attempt
+        cancellation = context.cancellation
+        if cancellation and (cancellation.discard or not attempt.job_started):
+            return context.give_up(attempt, Reason.CANCELLED, "The run was cancelled.")
+        try:
+            pod = context.provider.get(str(attempt.pod))
+        except ProviderError as error:
+            self._running_since = None
+            if waited >= context.patience.offline:
+                message = f"Neither the pod nor its provider answers ({error})."
+                raise HoldError(Conclusion("unreachable", EXIT_PROVIDER, message)) from None
+            return None
+        if pod is None:
+            if context.absence_is_certain(attempt):
+                context.give_up(attempt, Reason.LOST, self._loss())
+            return None
+        context.note(attempt, pod)
+        return self._stopped() if pod.state is PodState.STOPPED else self._still_there(pod)
+
+    def _loss(self) -> str:
+        spec, attempt = self._context.run.spec, self._attempt
+        place = f".podguard/{self._context.run.id}/job on volume {spec.terms.volume}"
+        kept = (
+            f" The job's files are in {place}." if spec.terms.volume and attempt.job_started else ""
+        )
+        return f"The pod is gone.{kept}"
+
+    def _stopped(self) -> None:
+        context, attempt = self._context, self._attempt
+        attempt.stop_meter(context.clock.now())
+        if not attempt.job_started or (context.run.spec.may_start_over and self._was_unfinished()):
+            if attempt.offer.bid:
+                context.give_up(attempt, Reason.OUTBID, "The pod was outbid.")
+            else:
+                context.give_up(attempt, Reason.LOST, "The pod was stopped.")
+        else:
+            context.move(attempt, Phase.STOPPED)
+
+    def _was_unfinished(self) -> bool:
+        """If nobody was watching, the job may have finished and its pod then stopped itself."""
+        context = self._context
+        gap = context.clock.now() - (self._heard_at or 0)
+        closely = min(context.patience.glance, context.run.spec.limits.linger)
+        return self._attempt.reason is None and gap < closely
+
+    def _still_there(self, pod: Pod) -> None:
+        context, attempt, patience = self._context, self._attempt, self._context.patience
+        self._running_since = self._running_since or context.clock.awake()
+        waited = context.clock.awake() - self._running_since
+        stop = context.reason_to_stop(attempt)
+        if not attempt.job_started:
+            if stop:
+                context.give_up(attempt, *stop)
+            elif waited >= patience.port or pod.state is PodState.FAILED:
+                context.give_up(
+                    attempt, Reason.REJECTED, "The pod stopped answering.", blame="host"
+                )
+        elif stop and waited >= patience.provider_poll:
+            context.give_up(attempt, *stop, then=Phase.STOPPING)
+        elif waited >= patience.silence and (attempt.reason or context.run.spec.may_start_over):
+            # Any other job may be running well behind a broken proxy, and gets its whole time.
+            context.move(attempt, Phase.STOPPING)

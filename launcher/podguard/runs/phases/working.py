@@ -1,0 +1,195 @@
+"""Leads the agent through gate, upload, setup and job, and brings the output home."""
+
+from __future__ import annotations
+
+import signal
+from typing import Any
+
+from podguard_entrypoint import durations
+from podguard_entrypoint.agent import protocol
+from podguard_entrypoint.agent.workflow import GRACE
+
+from ...display.units import size
+from .. import copies, outcomes, twins
+from ..channel import AgentError, Channel, UnreachableError
+from ..context import Context
+from ..records import Attempt, Phase, Reason, Run
+from .silence import Silence
+
+_POLL = 1.0
+_MAX_RESTARTS = 3
+_ACTIVITIES = {
+    protocol.Phase.GATING: "Checking the GPU",
+    protocol.Phase.SETUP: "Setting up",
+    protocol.Phase.GATING_AGAIN: "Running the gate's kernels",
+    protocol.Phase.RUNNING: "Running",
+}
+_ENDINGS = {
+    Reason.CANCELLED: protocol.Ending.CANCELLED,
+    Reason.BUDGET: protocol.Ending.BUDGET,
+    Reason.TIMEOUT: protocol.Ending.TIMEOUT,
+}
+
+
+def work(context: Context, attempt: Attempt) -> None:
+    worker = _Worker(context, attempt)
+    silence = Silence(context, attempt)
+    try:
+        while attempt.phase is Phase.WORKING:
+            twins.delete_any(context)
+            try:
+                status = worker.poll()
+                silence.broken()
+                worker.respond(status)
+            except UnreachableError as error:
+                silence.endure(error)
+    except AgentError as error:
+        then = Phase.STOPPING if attempt.holds_results else Phase.DELETING
+        message = f"The pod's agent failed: {error}."
+        context.give_up(attempt, Reason.REJECTED, message, blame="host", then=then)
+    finally:
+        worker.copies.stop()
+
+
+def job_of(run: Run, attempt: Attempt) -> protocol.Job:
+    spec, task = run.spec, run.spec.task
+    moved = (a.number for a in run.attempts if a.reason is Reason.REJECTED and a is not attempt)
+    return protocol.Job(
+        run=run.id,
+        attempt=attempt.number,
+        command=list(task.command),
+        env=task.env,
+        volume=spec.terms.volume_path,
+        python=task.python,
+        setup=task.setup,
+        require=task.require,
+        smoke=task.smoke,
+        gpus=spec.terms.gpu_count,
+        vram_gb=attempt.offer.vram_gb,
+        superseded=max(moved, default=0),
+    )
+
+
+class _Worker:
+    def __init__(self, context: Context, attempt: Attempt) -> None:
+        self._context = context
+        self._attempt = attempt
+        self._channel = Channel(context.run, attempt)
+        self._output = context.run.output_path(attempt)
+        self._output.touch()
+        self._status: dict[str, Any] = {"revision": 0}
+        self._has_acted = True
+        self._cancellations_sent = 0
+        self._asked_to_end: float | None = None
+        self.copies = copies.Copies(context.run, attempt)
+
+    def poll(self) -> dict[str, Any]:
+        """The local file is a byte-exact copy of the agent's, so its size is the place to resume."""
+        offset = self._output.stat().st_size
+        wait, self._has_acted = (_POLL if self._has_acted else 0), False
+        status, output = self._channel.call(
+            "status", revision=self._status["revision"], offset=offset, wait=wait
+        )
+        with self._output.open("ab") as file:
+            file.write(output)
+        self._status |= status | {"drained": offset + len(output) >= status["output_size"]}
+        return self._status
+
+    def respond(self, status: dict[str, Any]) -> None:
+        context, attempt, phase = self._context, self._attempt, status["phase"]
+        self._note_start(status)
+        if phase == protocol.Phase.ENDED:
+            if status["drained"]:
+                outcomes.record_ending(context, attempt, status)
+        elif stop := context.reason_to_stop(attempt):
+            self._end_early(*stop)
+        elif not attempt.job_started and status["boots"] > _MAX_RESTARTS:
+            context.give_up(
+                attempt, Reason.REJECTED, "The container keeps restarting.", blame="host"
+            )
+        else:
+            self._advance(status)
+        self._has_acted = True
+
+    def _advance(self, status: dict[str, Any]) -> None:
+        context, attempt, phase = self._context, self._attempt, status["phase"]
+        if phase == protocol.Phase.NEW:
+            job = job_of(context.run, attempt)
+            self._channel.call("configure", job=job._asdict(), plan=self._plan()._asdict())
+        elif phase == protocol.Phase.GATED:
+            if outcomes.accept_first_gate(context, attempt, status["first_gate"]):
+                self._channel.call("prepare", digests=self._upload())
+        elif phase == protocol.Phase.READY:
+            if status["drained"]:
+                self._start(status["second_gate"])
+        else:
+            context.doing(_ACTIVITIES[phase])
+        if phase == protocol.Phase.RUNNING:
+            self.copies.keep_up()
+
+    def _note_start(self, status: dict[str, Any]) -> None:
+        """The agent knows best whether the job has started; until it says, assume that it has."""
+        attempt = self._attempt
+        if status["job_age"] is not None and not attempt.job_started:
+            attempt.job_started = self._context.clock.now() - status["job_age"]
+            self._context.save()
+        elif status["job_age"] is None and status["phase"] != protocol.Phase.READY:
+            attempt.job_started = None
+
+    def _start(self, report: dict[str, Any]) -> None:
+        context, attempt = self._context, self._attempt
+        is_first = not attempt.job_started
+        attempt.gate, attempt.job_started = report, context.clock.now()
+        context.save()
+        if is_first:
+            outcomes.announce_pass(context, report)
+        self._channel.call("go")
+
+    def _plan(self) -> protocol.Plan:
+        spec = self._context.run.spec
+        return protocol.Plan(
+            timeout=spec.limits.timeout,
+            setup_timeout=spec.limits.boot_timeout,
+            linger=spec.limits.linger,
+            keep_on_failure=spec.limits.keep_on_failure,
+            lifetime=self._context.affordable_seconds(self._attempt),
+            lasting_volume=spec.terms.volume is not None,
+            collect=spec.results.collect,
+            checkpoint_dir=spec.results.checkpoint_dir,
+        )
+
+    def _upload(self) -> dict[str, str]:
+        context, run = self._context, self._context.run
+        archives = {"project": run.folder / "project.tar.gz"}
+        if checkpoint := copies.checkpoint_archive(run, self._attempt):
+            archives["checkpoint"] = checkpoint
+
+        def progress(done: int, total: int) -> None:
+            context.doing(f"Uploading: {size(done)} of {size(total)}")
+            if context.reason_to_stop(self._attempt):
+                raise UnreachableError("the upload was broken off")
+
+        digests = {name: self._channel.upload(name, p, progress) for name, p in archives.items()}
+        sent = " and ".join(
+            f"the {name} ({size(p.stat().st_size)})" for name, p in archives.items()
+        )
+        context.say("uploaded", f"Uploaded {sent}.")
+        return digests
+
+    def _end_early(self, reason: Reason, message: str) -> None:
+        context, attempt, cancellation = self._context, self._attempt, self._context.cancellation
+        if not attempt.job_started or (cancellation and cancellation.discard):
+            return context.give_up(attempt, reason, message)
+        times = cancellation.times if cancellation else 1
+        if times > self._cancellations_sent:
+            gentle = cancellation.signal if cancellation else signal.SIGTERM
+            number = signal.SIGKILL if times > 1 else gentle
+            self._channel.call("cancel", signal=number, ending=_ENDINGS[reason])
+            self._cancellations_sent = times
+            self._asked_to_end = self._asked_to_end or context.clock.awake()
+            context.doing(f"Waiting up to {durations.show(GRACE)} for the job to end")
+        elif context.clock.awake() - (self._asked_to_end or 0) > GRACE + context.patience.port:
+            context.give_up(
+                attempt, reason, f"{message} It cannot be killed.", then=Phase.COLLECTING
+            )
+        return None

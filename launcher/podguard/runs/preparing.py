@@ -1,0 +1,171 @@
+"""From what the user typed to a plan, and from a plan to a stored run. Nothing is rented here."""
+
+from __future__ import annotations
+
+import math
+import secrets
+import shutil
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from podguard_entrypoint.errors import PodguardError, UsageError
+from podguard_entrypoint.tables import gpus
+
+from .. import providers
+from ..images import facts as images
+from ..planning import costs, dead_ends, lessons, ranking
+from ..planning.names import is_named
+from ..project import packing
+from ..project.job import Job
+from ..providers.base import Hints, Provider, Terms
+from . import injection
+from .records import Run
+from .software import expected_software
+from .spec import Limits, Results, Spec, Wish
+from .store import Store
+
+_UNPACKED_OVER_DOWNLOAD = 2.5
+
+
+@dataclass(frozen=True)
+class Request:
+    provider: str
+    image: str
+    terms: Terms
+    disk_gb: int | None
+    wish: Wish
+    job: Job
+    results: Results
+    limits: Limits
+    schedule: str | None = None
+
+
+@dataclass
+class Plan:
+    spec: Spec
+    job: Job
+    provider_title: str
+    candidates: list[ranking.Candidate]
+    dead_end: dead_ends.DeadEnd | None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def usable(self) -> list[ranking.Candidate]:
+        return [candidate for candidate in self.candidates if candidate.obstacle is None]
+
+    @property
+    def worst_case(self) -> float:
+        return costs.worst_case(self.spec, self.usable)
+
+
+def plan(request: Request, store: Store) -> Plan:
+    endpoint = providers.Endpoint.from_environment(request.provider)
+    provider = _connect(endpoint, request.wish, request.terms)
+    terms = provider.accept(request.terms)
+    is_local = endpoint.name == "docker"
+    try:
+        image = images.learn(request.image, try_engine=is_local, registry_url=provider.registry)
+    except PodguardError as error:
+        raise UsageError(str(error)) from None
+    warnings = [*request.job.warnings, *image.warnings]
+    if image.private and not terms.registry_auth and not is_local:
+        raise UsageError(
+            f"{request.image} needs a login, and podguard never uploads yours; store one with "
+            f"{provider.title} and pass its id to --registry-auth"
+        )
+    terms = replace(terms, disk_gb=_disk(request, image, warnings))
+    software = expected_software(image, request.job)
+    limits, task = request.limits, request.job.task
+    spec = Spec(
+        endpoint, terms, request.wish, software, task, request.results, limits, request.schedule
+    )
+    learnt = lessons.learn(Run("", spec, 0), store.faulty_machines(endpoint.url, time.time()))
+    offers = provider.offers(terms, ranking.hints(spec.wish, learnt))
+    candidates = ranking.rank(offers, spec.wish, learnt)
+    result = Plan(spec, request.job, provider.title, candidates, None, warnings)
+    if result.usable:
+        warnings += _cautions(result, provider)
+    else:
+        result.dead_end = dead_ends.explain(candidates, spec.wish, learnt)
+    return result
+
+
+def commit(plan: Plan, store: Store, run_id: str | None = None) -> Run:
+    """Take a snapshot of the project, so that every attempt runs the same files."""
+    run = Run(run_id or new_id(), plan.spec, time.time())
+    try:
+        Path(plan.spec.results.folder).mkdir(parents=True, exist_ok=True)
+        packing.pack(
+            plan.job.selection.files, plan.job.selection.links, run.folder / "project.tar.gz"
+        )
+        injection.agent_of(run)
+        store.save(run)
+    except BaseException as error:
+        shutil.rmtree(run.folder, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
+        raise
+    return run
+
+
+def new_id() -> str:
+    return secrets.token_hex(4)
+
+
+def _connect(endpoint: providers.Endpoint, wish: Wish, terms: Terms) -> Provider:
+    """A name that the table lacks may be a card newer than the table, so ask the provider too."""
+    for name in wish.names:
+        try:
+            gpus.resolve(name)
+        except gpus.UnknownGpuError as unknown:
+            try:
+                offers = providers.connect(endpoint).offers(terms, Hints())
+            except PodguardError:
+                offers = []
+            if not any(is_named(offer, name) for offer in offers):
+                raise unknown from None
+    provider = providers.connect(endpoint)
+    if provider.needs_certificate and not shutil.which("openssl"):
+        raise UsageError(f"{provider.title} needs the openssl command, to secure the pod's port")
+    return provider
+
+
+def _disk(request: Request, image: images.ImageFacts, warnings: list[str]) -> int:
+    """A pod whose image does not fit never starts, and bills all the same."""
+    download = (image.download_bytes or 0) / 1e9
+    upload = request.job.selection.size / 1e9
+    enough = math.ceil(download * _UNPACKED_OVER_DOWNLOAD + 2 * upload)
+    if request.disk_gb is None:
+        return max(Terms().disk_gb, enough + 10)
+    if request.disk_gb < max(download, 2 * upload):
+        raise UsageError(f"--disk {request.disk_gb} is too small; this needs about {enough} GB")
+    if request.disk_gb < enough:
+        warnings.append(f"The image may unpack to {enough} GB, more than --disk {request.disk_gb}.")
+    return request.disk_gb
+
+
+def _cautions(plan: Plan, provider: Provider) -> list[str]:
+    spec, first = plan.spec, plan.usable[0]
+    cautions = [
+        f"{finding.message} That is a guess, so the gate will decide."
+        if finding.status == "fail"
+        else finding.message
+        for finding in first.findings
+        if finding.status in ("warn", "fail")
+    ]
+    if spec.terms.gpu_count > 1 and plan.job.is_one_process:
+        cautions.append(
+            f"{spec.terms.gpu_count} GPUs are rented for one process. To use them all: "
+            f"podguard run -- torchrun --nproc-per-node {spec.terms.gpu_count} SCRIPT"
+        )
+    if spec.terms.spot and not spec.results.checkpoint_dir:
+        cautions.append("Without --checkpoint-dir, the job starts over whenever it is outbid.")
+    balance, price = provider.balance(), first.offer.price
+    whole_job = min(price * spec.limits.timeout / 3600, spec.limits.budget or math.inf)
+    if balance is not None and price and balance < whole_job:
+        cautions.append(
+            f"The balance of ${balance:.2f} lasts {max(balance, 0) / price:.1f} h, less than the job "
+            "may take. At zero, the provider ends the pod and its results with it."
+        )
+    return cautions

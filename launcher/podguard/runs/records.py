@@ -1,0 +1,157 @@
+"""What is stored of a run and its attempts, which is all that any process needs to resume it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from podguard_entrypoint.report import Blame
+from podguard_entrypoint.versions import Version
+
+from .. import home
+from ..providers.base import Offer
+from .spec import Spec
+
+
+class Phase(StrEnum):
+    CREATING = "creating"
+    """The intent is on disk. Whether the pod exists is not known."""
+    BOOTING = "booting"
+    WORKING = "working"
+    COLLECTING = "collecting"
+    KEEPING = "keeping"
+    STOPPING = "stopping"
+    """The pod holds results that cannot be had now, so it is stopped and not deleted."""
+    STOPPED = "stopped"
+    REVIVING = "reviving"
+    DELETING = "deleting"
+    DONE = "done"
+
+
+class Reason(StrEnum):
+    """Why an attempt ended."""
+
+    NO_CAPACITY = "no-capacity"
+    UNANSWERED = "unanswered"
+    REFUSED = "refused"
+    OVERPRICED = "overpriced"
+    REJECTED = "rejected"
+    """By a gate, the provider's log or the job's last output; the blame says whose fault it is."""
+    SETUP_FAILED = "setup-failed"
+    LOST = "lost"
+    OUTBID = "outbid"
+    FINISHED = "finished"
+    TIMEOUT = "timeout"
+    BUDGET = "budget"
+    CANCELLED = "cancelled"
+
+
+class State(StrEnum):
+    ACTIVE = "active"
+    HELD = "held"
+    """Nothing drives it, but a pod remains: stopped with results, or not confirmed gone."""
+    ENDED = "ended"
+
+
+@dataclass
+class Attempt:
+    number: int
+    name: str
+    """The pod's name, unique and chosen before it is created."""
+    offer: Offer
+    secret: str
+    began: float
+    phase: Phase = Phase.CREATING
+    fingerprint: str | None = None
+    min_cuda: Version = ()
+
+    pod: str | None = None
+    answered: float = 0
+    """When the create call was over, from which time listing lag is counted."""
+    seen: bool = False
+    """Whether the provider has shown the pod, after which a 404 can be believed."""
+    twin_until: float | None = None
+    """Until when a pod of this name may still turn up, after a create that was not answered."""
+    region: str | None = None
+    host_cuda: Version = ()
+    needed_cuda: Version = ()
+    """The driver level that the host's container runtime said the image needs."""
+    address: str | None = None
+    price: float = 0
+    billing_since: float | None = None
+    billed_before: float = 0
+
+    first_gate: dict[str, Any] | None = None
+    gate: dict[str, Any] | None = None
+    """The report of the latest gate."""
+    job_started: float | None = None
+    job_exit_code: int | None = None
+    reason: Reason | None = None
+    blame: Blame | None = None
+    message: str = ""
+    collected: bool = False
+    keep_until: float | None = None
+    may_revive: bool = True
+    """Whether to start the pod if it is found stopped: once unasked, and again on `attach`."""
+
+    def billed_seconds(self, now: float) -> float:
+        return self.billed_before + (max(0, now - self.billing_since) if self.billing_since else 0)
+
+    def cost(self, now: float) -> float:
+        traffic = self.offer.traffic_cost if self.pod else 0
+        return self.billed_seconds(now) * self.price / 3600 + traffic
+
+    def stop_meter(self, now: float) -> None:
+        self.billed_before, self.billing_since = self.billed_seconds(now), None
+
+    @property
+    def holds_results(self) -> bool:
+        return self.job_started is not None and not self.collected
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    outcome: str
+    exit_code: int
+    message: str
+
+
+@dataclass
+class Run:
+    id: str
+    spec: Spec
+    created: float
+    state: State = State.ACTIVE
+    attempts: list[Attempt] = field(default_factory=list)
+    conclusion: Conclusion | None = None
+    ended: float | None = None
+    waiting_since: float | None = None
+    offers_valid_from: float = 0
+    """Refusals for want of capacity before this time are forgotten, as stock changes."""
+    rents_no_more: bool = False
+    announced: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return home.folder("runs", self.id)
+
+    @property
+    def results_folder(self) -> Path:
+        return Path(self.spec.results.folder, self.id)
+
+    @property
+    def rented(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.pod]
+
+    @property
+    def current(self) -> Attempt | None:
+        last = self.attempts[-1] if self.attempts else None
+        return last if last and last.phase is not Phase.DONE else None
+
+    def cost(self, now: float) -> float:
+        return sum(attempt.cost(now) for attempt in self.attempts)
+
+    def output_path(self, attempt: Attempt) -> Path:
+        return self.folder / f"output-{attempt.number}"

@@ -1,0 +1,47 @@
+"""A run's report: the document that `--report`, `--json` and `--notify` share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .records import Attempt, Reason, Run, State
+
+
+def report_of(run: Run, now: float) -> dict[str, Any]:
+    conclusion = None if run.state is State.ACTIVE else run.conclusion
+    last = run.rented[-1] if run.rented else None
+    return {
+        "schema": 1,
+        "id": run.id,
+        "outcome": conclusion.outcome if conclusion else "running",
+        "exit_code": conclusion and conclusion.exit_code,
+        "job_exit_code": last and last.job_exit_code,
+        "message": conclusion and conclusion.message,
+        "provider": run.spec.endpoint.name,
+        "simulated": run.spec.endpoint.name == "sim",
+        "schedule": run.spec.schedule,
+        "results": str(run.results_folder) if run.results_folder.is_dir() else None,
+        "cost_usd": round(run.cost(now), 6),
+        "interruptions": sum(attempt.reason is Reason.OUTBID for attempt in run.rented),
+        "attempts": [_attempt(attempt, now) for attempt in run.rented],
+    }
+
+
+def summary_of(run: Run, now: float) -> str:
+    report = report_of(run, now)
+    name = f"{run.spec.schedule} ({run.id})" if run.spec.schedule else run.id
+    simulated = " (simulated)" if report["simulated"] else ""
+    return f"podguard run {name}{simulated}: {report['outcome']}, ${run.cost(now):.2f}. {report['message']}"
+
+
+def _attempt(attempt: Attempt, now: float) -> dict[str, Any]:
+    return {
+        "pod": attempt.pod,
+        "gpu": attempt.offer.gpu,
+        "blame": attempt.blame,
+        "reason": attempt.reason,
+        "message": attempt.message,
+        "spot": attempt.offer.bid is not None,
+        "billed_seconds": round(attempt.billed_seconds(now)),
+        "cost_usd": round(attempt.cost(now), 6),
+    }

@@ -1,0 +1,114 @@
+"""What the user asked for. It is fixed before anything is rented."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from podguard_entrypoint.facts import Build, Needs, build_from_json
+from podguard_entrypoint.versions import Version
+
+from ..providers import Endpoint
+from ..providers.base import Terms
+
+ANY_GPU_VRAM_GB = 16
+ANY_GPU_PRICE = 2.0
+
+
+@dataclass(frozen=True)
+class Wish:
+    """Which GPUs will do."""
+
+    names: tuple[str, ...] = ()
+    """Empty for any."""
+    min_vram_gb: float | None = None
+    max_price: float | None = None
+    """Dollars for one GPU for an hour."""
+
+    @property
+    def vram_floor(self) -> float:
+        default = 0 if self.names else ANY_GPU_VRAM_GB
+        return default if self.min_vram_gb is None else self.min_vram_gb
+
+    @property
+    def price_ceiling(self) -> float | None:
+        return self.max_price or (None if self.names else ANY_GPU_PRICE)
+
+
+@dataclass(frozen=True)
+class Software:
+    """What the job is expected to run on, as far as is known before renting."""
+
+    image: str
+    image_key: str = ""
+    build_json: dict[str, Any] = field(default_factory=dict)
+    basis: str = "guessed"
+    source: str | None = None
+    may_change: bool = False
+    """Whether setup may put a torch there that we know nothing of."""
+    required_cuda: Version = ()
+    cpu: str | None = None
+    download_gb: float = 0
+    packages: tuple[str, ...] = ()
+    uses_torch: bool = True
+
+    @property
+    def build(self) -> Build:
+        return build_from_json(self.build_json)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(frozenset(self.packages), torch=self.uses_torch)
+
+
+@dataclass(frozen=True)
+class Task:
+    command: tuple[str, ...]
+    env: dict[str, str] = field(default_factory=dict)
+    setup: str | None = None
+    python: str | None = None
+    require: tuple[str, ...] = ()
+    smoke: str | None = None
+    runs_images_torch: bool = False
+    """Whether the first gate, which sees neither project nor setup, speaks for the job."""
+
+
+@dataclass(frozen=True)
+class Results:
+    folder: str
+    """Each run's results go into a folder of their own below this."""
+    collect: tuple[str, ...] = ()
+    checkpoint_dir: str | None = None
+    restartable: bool = False
+    report: str | None = None
+    notify: str | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In dollars and seconds."""
+
+    budget: float | None = None
+    timeout: float = 24 * 3600
+    boot_timeout: float = 1800
+    linger: float = 600
+    keep_on_failure: float = 0
+    max_attempts: int = 5
+    wait: float = 0
+    on_demand_after: int | None = None
+
+
+@dataclass(frozen=True)
+class Spec:
+    endpoint: Endpoint
+    terms: Terms
+    wish: Wish
+    software: Software
+    task: Task
+    results: Results
+    limits: Limits
+    schedule: str | None = None
+
+    @property
+    def may_start_over(self) -> bool:
+        return bool(self.results.restartable or self.results.checkpoint_dir or self.terms.spot)

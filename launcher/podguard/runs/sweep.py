@@ -1,0 +1,95 @@
+"""Finds what was left behind: runs without an owner, and our pods that no run accounts for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from podguard_entrypoint.errors import PodguardError
+
+from .. import providers
+from ..clock import Clock, Patience
+from ..providers import Endpoint
+from ..providers.base import Provider
+from . import ownership
+from .records import Phase, Run, State
+from .store import Store
+
+_CONFIRM_TRIES = 6
+_RECENT = 30 * 86400
+
+
+@dataclass(frozen=True)
+class Swept:
+    action: str
+    """`deleted`, `resumed`, `spared`, `failed` or `unchecked`."""
+    run: str | None
+    pod: str | None
+    message: str
+
+
+def sweep(
+    store: Store, clock: Clock, patience: Patience, *, dry_run: bool = False
+) -> Iterator[Swept]:
+    """A pod is ours only if its whole name is in this machine's store."""
+    runs = store.all()
+    wanted = (r for r in runs if r.state is not State.ENDED or clock.now() - r.created < _RECENT)
+    for endpoint in dict.fromkeys(run.spec.endpoint for run in wanted if _may_have_pods(run)):
+        own = [run for run in runs if run.spec.endpoint == endpoint]
+        try:
+            yield from _Sweeper(store, endpoint, clock, patience, dry_run).sweep(own)
+        except PodguardError as error:
+            yield Swept("unchecked", None, None, f"{endpoint.name}: {error}")
+
+
+def _may_have_pods(run: Run) -> bool:
+    """An ended run on the simulator is not worth starting one for: its pods ended with it."""
+    return run.state is not State.ENDED or (bool(run.attempts) and run.spec.endpoint.name != "sim")
+
+
+class _Sweeper:
+    def __init__(
+        self, store: Store, endpoint: Endpoint, clock: Clock, patience: Patience, dry_run: bool
+    ) -> None:
+        self._store = store
+        self._provider: Provider = providers.connect(endpoint, clock, patience)
+        self._clock = clock
+        self._patience = patience
+        self._dry_run = dry_run
+
+    def sweep(self, runs: list[Run]) -> Iterator[Swept]:
+        for run in runs:
+            if run.state is not State.ENDED:
+                yield self._unfinished(run)
+        done = {a.name: run.id for run in runs for a in run.attempts if a.phase is Phase.DONE}
+        for pod in self._provider.pods():
+            if pod.name in done:
+                yield self._delete(pod.id, done[pod.name])
+
+    def _unfinished(self, run: Run) -> Swept:
+        attempt = run.current
+        pod = attempt.pod if attempt else None
+        if ownership.has_owner(run.id):
+            return Swept("spared", run.id, pod, "its run is live")
+        if run.state is State.HELD and attempt and attempt.phase is Phase.STOPPED:
+            return Swept("spared", run.id, pod, f"it holds results; see `podguard attach {run.id}`")
+        swept = Swept("resumed", run.id, pod, "its run had no owner")
+        if pod and attempt and attempt.phase is Phase.DELETING:
+            swept = self._delete(pod, run.id)
+        if not self._dry_run and swept.action != "failed":
+            ownership.reopen(self._store, run.id)
+            ownership.start_supervisor(run)
+        return swept
+
+    def _delete(self, pod: str, run_id: str) -> Swept:
+        if self._dry_run:
+            return Swept("deleted", run_id, pod, "it is an orphan")
+        for number in range(_CONFIRM_TRIES):
+            try:
+                self._provider.delete(pod)
+                if self._provider.get(pod, urgent=True) is None:
+                    return Swept("deleted", run_id, pod, "it was an orphan")
+            except PodguardError as error:
+                return Swept("failed", run_id, pod, str(error))
+            self._clock.sleep(self._patience.retry * number)
+        return Swept("failed", run_id, pod, "it is still listed")

@@ -1,0 +1,30 @@
+"""Pods that turn up late, after a create call that seemed to have come to nothing."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..providers.errors import ProviderError
+from .context import Context
+
+
+def are_possible(context: Context) -> bool:
+    return any(attempt.twin_until is not None for attempt in context.run.attempts)
+
+
+def delete_any(context: Context) -> None:
+    """Stop looking for a name only after a list that was made once its time was up."""
+    suspects = {a.name: a for a in context.run.attempts if a.twin_until is not None}
+    if not suspects or context.clock.awake() < context.next_twin_search:
+        return
+    context.next_twin_search = context.clock.awake() + context.patience.provider_poll
+    with contextlib.suppress(ProviderError):
+        now = context.clock.now()
+        twins = [pod for pod in context.provider.pods() if pod.name in suspects]
+        for pod in twins:
+            context.provider.delete(pod.id)
+            context.say("twin", f"Deleted pod {pod.id}, which turned up late.", level="warning")
+        for name in suspects.keys() - {pod.name for pod in twins}:
+            if now >= (suspects[name].twin_until or 0):
+                suspects[name].twin_until = None
+                context.save()

@@ -1,0 +1,103 @@
+"""Follows a run through the store. A watcher can come and go without the run noticing."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import time
+from collections.abc import Callable
+
+from podguard_entrypoint import storage
+from podguard_entrypoint.agent import protocol
+from podguard_entrypoint.errors import PodguardError
+
+from ..display.progress import OutputOnly
+from . import ownership
+from .records import Run, State
+from .store import Store
+
+_POLL = 0.05
+_SAVE_PLACE_EVERY = 0.5
+_RESTARTS_IN_A_ROW = 5
+
+
+class Watcher:
+    def __init__(self, store: Store, run: Run, view: OutputOnly, *, resume: bool) -> None:
+        """With `resume`, begin where the last such watcher stopped."""
+        self._store = store
+        self._run = run
+        self._view = view
+        self._place_path = str(run.folder / "shown.json") if resume else None
+        place = storage.load(self._place_path) if self._place_path else None
+        start: list[int] = place or [0, 1, 0]
+        self._event, self._attempt, self._offset = start
+        self._saved = (place, 0.0)
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._started = (0, 0.0)
+        self.job_has_started = False
+
+    def follow(self, until: Callable[[], bool] = lambda: False, *, revive: bool = True) -> None:
+        """Show the run until it has come to rest or `until` says so."""
+        try:
+            while True:
+                state, activity = self._store.status(self._run.id)
+                self.catch_up()
+                if state is not State.ACTIVE or until():
+                    return
+                if revive:
+                    self._ensure_owner()
+                self._view.activity(activity)
+                time.sleep(_POLL)
+        finally:
+            self._save_place(at_once=True)
+            self._view.close()
+
+    def catch_up(self) -> None:
+        """Show events and output in the order in which they happened."""
+        path = self._run.folder / f"output-{self._attempt}"
+        attempt, size = self._attempt, path.stat().st_size if path.exists() else 0
+        for number, event in self._store.events(self._run.id, self._event):
+            while self._attempt < event["attempt"]:
+                self._show_output(None)
+                self._attempt, self._offset = self._attempt + 1, 0
+            self._show_output(event["offset"])
+            self._view.event(event)
+            self._event = number
+            self.job_has_started |= event["event"] == "job-started"
+        if attempt == self._attempt:
+            self._show_output(size)
+        self._save_place()
+
+    def _show_output(self, up_to: int | None) -> None:
+        if up_to is not None and self._offset >= up_to:
+            return
+        path = self._run.folder / f"output-{self._attempt}"
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(self._offset)
+            for stream, data in protocol.frames(file):
+                self._view.output(stream, data)
+                self._offset = file.tell()
+                if up_to is not None and self._offset >= up_to:
+                    break
+
+    def _save_place(self, *, at_once: bool = False) -> None:
+        place, now = [self._event, self._attempt, self._offset], time.monotonic()
+        is_due = at_once or now - self._saved[1] >= _SAVE_PLACE_EVERY
+        if self._place_path and place != self._saved[0] and is_due:
+            self._saved = (place, now)
+            with contextlib.suppress(OSError):
+                storage.save(self._place_path, place)
+
+    def _ensure_owner(self) -> None:
+        is_starting = self._supervisor is not None and self._supervisor.poll() is None
+        if is_starting or ownership.has_owner(self._run.id):
+            return
+        if self._store.status(self._run.id)[0] is not State.ACTIVE:
+            return
+        count, at = self._started
+        count = count + 1 if time.monotonic() - at < 30 else 1
+        if count > _RESTARTS_IN_A_ROW:
+            log = self._run.folder / "supervisor.log"
+            raise PodguardError(f"the supervisor of run {self._run.id} keeps dying; see {log}")
+        self._started = (count, time.monotonic())
+        self._supervisor = ownership.start_supervisor(self._run)
