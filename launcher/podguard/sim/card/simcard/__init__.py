@@ -1,0 +1,52 @@
+"""A simulated NVIDIA card, as the SIMCARD variable describes it.
+
+It answers for libcuda and NVML, and makes a real PyTorch compute on the CPU what it is asked to
+compute on `cuda`. It imports nothing of podguard's, and patches a module only once it is imported.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from importlib.machinery import PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_PATCHES = {"ctypes": "driver", "socket": "network", "torch": "pytorch"}
+
+
+def settings() -> dict[str, Any]:
+    import json
+
+    card: dict[str, Any] = json.loads(os.environ["SIMCARD"])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    shown = card["count"] if visible is None else sum(n.isdigit() for n in visible.split(","))
+    return {"fault": "", "machine": 1, **card, "visible": min(card["count"], shown)}
+
+
+def install() -> None:
+    if "SIMCARD" in os.environ:
+        sys.meta_path.insert(0, _PatchAfterImport())
+        for name in _PATCHES.keys() & sys.modules.keys():
+            _patch(name)
+
+
+def _patch(name: str) -> None:
+    importlib.import_module(f"simcard.{_PATCHES[name]}").patch(sys.modules[name])
+
+
+class _PatchAfterImport:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name in _PATCHES else None
+        if spec and spec.origin:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: Any) -> None:
+                execute(module)
+                _patch(name)
+
+            spec.loader.exec_module = execute_and_patch
+        return spec

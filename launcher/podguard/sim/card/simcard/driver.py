@@ -1,0 +1,168 @@
+"""libcuda and NVML, as C functions that Python implements."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import time
+from typing import Any
+
+from . import ptx, settings
+
+_NOT_SUPPORTED_BY_NVML = 3
+_DRIVERS = {"11.8": "520.61.05", "12.2": "535.183.01", "12.4": "550.144.03", "12.8": "570.124.06"}
+
+
+def patch(module: Any) -> None:
+    real = module.CDLL
+
+    class Loader(real):  # type: ignore[misc,valid-type]
+        def __new__(cls, name: Any = None, *arguments: Any, **options: Any) -> Any:
+            if re.fullmatch(r"lib(cuda|nvidia-ml)\.so(\.1)?", str(name)):
+                return _Library()
+            return super().__new__(cls)
+
+    module.CDLL = Loader
+
+
+class _Function(ctypes._CFuncPtr):  # type: ignore[name-defined,misc]
+    """Like a function of a real library, it takes whatever arguments it is given."""
+
+    _flags_ = ctypes.CFUNCTYPE(None)._flags_
+    _restype_ = ctypes.c_int
+
+
+class _Library:
+    def __init__(self) -> None:
+        self._card = _Card()
+        self._callbacks: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._card, name, None)
+        if method is None:
+            return lambda *_: _NOT_SUPPORTED_BY_NVML if name.startswith("nvml") else 801
+        words = [ctypes.c_size_t] * (method.__code__.co_argcount - 1)
+        self._callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, *words)(lambda *a: method(*a) or 0))
+        return _Function(ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value)
+
+
+def _put(address: int, value: int, kind: Any = ctypes.c_int) -> None:
+    kind.from_address(address).value = value
+
+
+def _put_text(address: int, text: str) -> None:
+    ctypes.memmove(address, text.encode() + b"\0", len(text) + 1)
+
+
+def _int(word: int) -> int:
+    """An int argument fills only the lower half of its register."""
+    return word & 0xFFFFFFFF
+
+
+class _Card:
+    def __init__(self) -> None:
+        self._card = settings()
+        self._fault = self._card["fault"]
+        self._memory = (
+            0 if self._fault == "no-memory" else int(self._card["vram_gb"] * 0.98 * 2**30)
+        )
+        self._allocations: list[Any] = []
+        self._source = ""
+
+    def cuInit(self, flags: int) -> int:
+        while self._fault == "hang":
+            time.sleep(1)
+        return {"unknown-error": 999, "fabric": 802}.get(
+            self._fault, 0 if self._card["visible"] else 100
+        )
+
+    def cuDriverGetVersion(self, out: int) -> None:
+        major, minor = map(int, self._card["cuda"].split("."))
+        _put(out, major * 1000 + minor * 10)
+
+    def cuDeviceGetCount(self, out: int) -> None:
+        _put(out, self._card["visible"])
+
+    def cuDeviceGet(self, out: int, index: int) -> int:
+        _put(out, _int(index))
+        return 0 if _int(index) < self._card["visible"] else 101
+
+    def cuDeviceGetName(self, out: int, length: int, device: int) -> None:
+        _put_text(out, self._card["name"])
+
+    def cuDeviceGetAttribute(self, out: int, which: int, device: int) -> None:
+        _put(out, {75: self._card["sm"] // 10, 76: self._card["sm"] % 10}.get(_int(which), 0))
+
+    def cuDeviceTotalMem_v2(self, out: int, device: int) -> None:
+        _put(out, self._memory, ctypes.c_size_t)
+
+    def cuDeviceGetUuid(self, out: int, device: int) -> None:
+        ctypes.memmove(out, (self._card["machine"] << 8 | _int(device)).to_bytes(16, "big"), 16)
+
+    def cuDevicePrimaryCtxRetain(self, out: int, device: int) -> None:
+        _put(out, 1, ctypes.c_size_t)
+
+    def cuCtxSetCurrent(self, context: int) -> None:
+        pass
+
+    def cuCtxSynchronize(self) -> int:
+        return 214 if self._fault == "ecc" else 0
+
+    def cuModuleLoadData(self, out: int, image: int) -> int:
+        self._source = ctypes.string_at(image).decode()
+        target = re.search(r"\.target sm_(\d+)", self._source)
+        if os.environ.get("CUDA_DISABLE_PTX_JIT") == "1":
+            return 223
+        return 0 if target and int(target[1]) <= self._card["sm"] else 218
+
+    def cuModuleGetFunction(self, out: int, module: int, name: int) -> int:
+        return 0 if f".entry {ctypes.string_at(name).decode()}(" in self._source else 500
+
+    def cuMemAlloc_v2(self, out: int, size: int) -> None:
+        self._allocations.append(ctypes.create_string_buffer(size))
+        _put(out, ctypes.addressof(self._allocations[-1]), ctypes.c_size_t)
+
+    def cuMemcpyHtoD_v2(self, to: int, source: int, size: int) -> None:
+        ctypes.memmove(to, source, size)
+
+    cuMemcpyDtoH_v2 = cuMemcpyHtoD_v2
+
+    def cuLaunchKernel(
+        self,
+        kernel: int,
+        gx: int,
+        gy: int,
+        gz: int,
+        bx: int,
+        by: int,
+        bz: int,
+        shared: int,
+        stream: int,
+        arguments: int,
+    ) -> None:
+        first = ctypes.c_size_t.from_address(ctypes.c_size_t.from_address(arguments).value)
+        if self._fault != "wrong-results":
+            ptx.launch(self._source, _int(bx), [first.value])
+
+    def nvmlInit_v2(self) -> None:
+        pass
+
+    def nvmlSystemGetDriverVersion(self, out: int, length: int) -> None:
+        _put_text(out, _DRIVERS.get(self._card["cuda"], "580.65.06"))
+
+    def nvmlDeviceGetCount_v2(self, out: int) -> None:
+        _put(out, self._card["count"])
+
+    def nvmlDeviceGetHandleByUUID(self, uuid: int, out: int) -> int:
+        return 0 if re.fullmatch(rb"GPU-\w{8}(-\w{4}){3}-\w{12}", ctypes.string_at(uuid)) else 6
+
+    def nvmlDeviceGetTotalEccErrors(self, device: int, kind: int, counter: int, out: int) -> None:
+        is_uncorrected_and_volatile = (_int(kind), _int(counter)) == (1, 0)
+        _put(out, 2 * (self._fault == "ecc") if is_uncorrected_and_volatile else 7, ctypes.c_uint64)
+
+    def nvmlDeviceGetMemoryInfo_v2(self, device: int, out: int) -> int:
+        used = int(self._memory * 0.8) if self._fault == "memory-taken" else 1 << 20
+        for offset, value in ((8, self._memory), (24, self._memory - used), (32, used)):
+            _put(out + offset, value, ctypes.c_uint64)
+        return 0 if ctypes.c_uint.from_address(out).value == 0x02000028 else 25

@@ -1,0 +1,63 @@
+"""The simulator behind `--provider sim`: started on demand, gone once nothing needs it."""
+
+from __future__ import annotations
+
+import hashlib
+import signal
+import sys
+import time
+from pathlib import Path
+
+from podguard_entrypoint import storage
+
+from .. import background, home, locks
+from ..providers import Endpoint
+from ..providers.errors import OutageError
+
+_IDLE = 5.0
+_START_UP = 60
+
+
+def ensure_running(scenario: str) -> tuple[Endpoint, str]:
+    """Return where this scenario's simulator answers, as any provider's settings, and its key."""
+    folder = home.folder("sim", hashlib.sha256(scenario.encode()).hexdigest()[:12])
+    address = folder / "address.json"
+    with locks.held(folder / "start.lock"):
+        if not (locks.is_held(folder / "running.lock") and address.exists()):
+            address.unlink(missing_ok=True)
+            (folder / "scenario.toml").write_text(scenario, "utf-8")
+            process = background.spawn(__name__, str(folder), log=folder / "log")
+            deadline = time.monotonic() + _START_UP
+            while not address.exists():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise OutageError(f"the simulator did not start; see {folder / 'log'}")
+                time.sleep(0.02)
+        address.touch()
+        found = storage.load(str(address))
+    return Endpoint(found["provider"], found["url"], found["proxy"]), found["key"]
+
+
+def main(folder: Path) -> None:
+    from ..runs.store import Store
+    from .scenario import parse
+    from .server import Simulator
+    from .world import ACCOUNT_KEY
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    content = (folder / "scenario.toml").read_text("utf-8")
+    scenario, address, store = parse(content), folder / "address.json", Store()
+    with locks.held(folder / "running.lock"), Simulator(scenario) as simulator:
+        settings = {"url": simulator.url, "proxy": simulator.proxy_url, "key": ACCOUNT_KEY}
+        storage.save(str(address), settings | {"provider": scenario.provider})
+        while address.exists():
+            with locks.held(folder / "start.lock"):
+                last_use = max(simulator.last_request, address.stat().st_mtime)
+                is_idle = time.time() - last_use > _IDLE and not simulator.world.living
+                ours = Endpoint("sim", scenario=content)
+                if is_idle and all(run.spec.endpoint != ours for run in store.unfinished()):
+                    address.unlink()
+            time.sleep(0.5)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

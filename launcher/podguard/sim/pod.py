@@ -1,0 +1,167 @@
+"""One simulated pod: how it boots, restarts, stops and bills."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from . import filesystem
+from .container import Container
+from .scenario import Gpu, Host, Image, Scenario, cards, level
+
+_PASSED_ON = ("PIP_", "UV_", "SSL_CERT_", "REQUESTS_CA_", "HF_HUB_", "PYTHONPYCACHEPREFIX")
+_RESTART_DELAY = 0.3
+
+
+@dataclass(frozen=True)
+class Machine:
+    number: int
+    gpu: Gpu
+    host: Host
+
+
+@dataclass
+class Pod:
+    id: str
+    name: str
+    machine: Machine
+    count: int
+    price: float
+    image_name: str
+    image: Image | None
+    command: list[str]
+    env: dict[str, str]
+    ports: list[int]
+    disk_gb: float
+    root: Path
+    volume: Path | None
+    """Where what the pod knows as `mount` lies. Without one, it is on the container disk."""
+    mount: str
+    request: dict[str, Any]
+    keeps_disk_when_stopped: bool = False
+    key: str = field(default_factory=lambda: f"pod-{secrets.token_hex(12)}")
+    created: float = field(default_factory=time.time)
+    visible_from: float = 0
+    state: str = "starting"
+    """`starting`, `running`, `stopped` or `deleted`."""
+    start_at: float = 0
+    up_since: float | None = None
+    ended_by: str | None = None
+    deleted: float | None = None
+    was_outbid: bool = False
+    starts: int = 0
+    port_map: dict[int, int] = field(default_factory=dict)
+    system_log: list[str] = field(default_factory=list)
+    gpu_seconds: float = 0
+    container: Container | None = None
+
+    @property
+    def workspace(self) -> Path:
+        return self.volume or self.root / "disk" / "workspace"
+
+    @property
+    def container_log(self) -> list[str]:
+        log = self.root / "log"
+        return log.read_text(errors="replace").splitlines() if log.exists() else []
+
+    def advance(self, seconds: float, scenario: Scenario, tools: Path) -> None:
+        if self.state in ("starting", "running"):
+            self.gpu_seconds += seconds
+        if self.container and self.container.has_exited:  # providers restart it, and bill on
+            self.restart(wipe=False)
+        elif self.state == "starting" and time.time() >= self.start_at:
+            self._start(scenario, tools)
+
+    def restart(self, *, wipe: bool) -> None:
+        self._kill(wipe=wipe)
+        self.state, self.start_at = "starting", time.time() + _RESTART_DELAY
+
+    def stop(self, by: str) -> None:
+        self._kill(wipe=not self.keeps_disk_when_stopped)
+        self.state, self.ended_by = "stopped", by
+
+    def delete(self, by: str) -> None:
+        self.state, self.ended_by, self.deleted = "deleted", by, time.time()
+        self._kill(wipe=False)
+
+    def _kill(self, *, wipe: bool) -> None:
+        if self.container:
+            self.container.kill()
+        self.container, self.up_since, self.port_map = None, None, {}
+        if wipe:
+            shutil.rmtree(self.root / "disk", ignore_errors=True)
+
+    def _start(self, scenario: Scenario, tools: Path) -> None:
+        obstacle = self._obstacle()
+        if obstacle is not None or self.image is None:
+            self.system_log += [obstacle] if obstacle else []
+            self.start_at = float("inf")
+            return
+        path = [*filesystem.unpack(self.image, self.root / "disk"), str(tools)]
+        self.workspace.mkdir(parents=True, exist_ok=True)
+        self.system_log.append(f"start container for {self.image_name}: begin")
+        self.port_map = {port: _free_port() for port in self.ports}
+        command = ["/bin/sh", "-c", "exit 1"] if self._has("restart-loop") else self.command
+        env = self._environment(self.image, scenario) | {"PATH": os.pathsep.join(path)}
+        self.container = Container(command, env, self.root / "disk", self.root / "log")
+        self.state, self.up_since, self.starts = "running", time.time(), self.starts + 1
+
+    def _obstacle(self) -> str | None:
+        """Return what the host logs when the container cannot start, which may be nothing."""
+        image = self.image
+        if image is None:
+            return "error pulling image: manifest unknown"
+        if image.private and not self.request.get("registry"):
+            return "error pulling image: unauthorized: authentication required"
+        if level(image.require_cuda) > level(self.machine.host.cuda):
+            return (
+                "error starting container: OCI runtime create failed: nvidia-container-cli: "
+                f"requirement error: unsatisfied condition: cuda>={image.require_cuda}"
+            )
+        return "" if self._has("never-starts") or image.size_gb > self.disk_gb else None
+
+    def _environment(self, image: Image, scenario: Scenario) -> dict[str, str]:
+        host = self.machine.host
+        name = host.card or self.machine.gpu.id
+        card = {
+            **cards()[name],
+            "name": name,
+            "machine": self.machine.number,
+            "count": self.count - self._has("missing-gpu"),
+            "cuda": host.cuda,
+            "fault": host.fault,
+            "first_kernel_seconds": scenario.first_kernel_seconds,
+            "torch": image.torch,
+            "targets": image.targets.split(),
+            "ports": {p: 0 if self._has("port-closed") else to for p, to in self.port_map.items()},
+        }
+        # Without a mount namespace, a path on the volume is translated where a variable holds one.
+        own = {
+            key: str(self.workspace) + value[len(self.mount) :]
+            if f"{value}/".startswith(f"{self.mount}/")
+            else value
+            for key, value in self.env.items()
+        }
+        return {
+            **{key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)},
+            "HOME": str(self.root / "disk" / "root"),
+            "TMPDIR": str(self.root / "disk" / "tmp"),
+            "PYTHONPATH": str(filesystem.CARD),
+            "SIMCARD": json.dumps(card),
+            **own,
+        }
+
+    def _has(self, fault: str) -> bool:
+        return self.machine.host.fault == fault
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])

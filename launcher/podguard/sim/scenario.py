@@ -1,0 +1,186 @@
+"""The scenario file: stock, prices, images, hosts and faults."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import json
+import os
+import re
+import tomllib
+import typing
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from podguard_entrypoint.errors import UsageError
+
+from .. import text
+
+HOST_FAULTS = (
+    *("unknown-error", "fabric", "hang", "ecc", "ecc-in-job", "wrong-results", "memory-taken"),
+    *("no-memory", "missing-gpu", "nccl-hang", "never-starts", "port-closed", "restart-loop"),
+)
+API_FAULTS = (
+    *(
+        "create-500",
+        "create-timeout",
+        "create-late",
+        "create-fails",
+        "no-capacity",
+        "forbidden-gpu",
+    ),
+    *("rate-limit", "outage", "expired-key", "delete-fails", "delete-ignored", "stop-refused"),
+    *("start-refused", "two-factor", "search-quota", "deprecated", "bid-left-behind"),
+)
+PROXY_FAULTS = ("proxy-404", "proxy-502", "proxy-524", "proxy-cut")
+POD_FAULTS = ("restart", "restart-wiped", "pod-lost", "pod-stopped", "outbid")
+
+
+@dataclass(frozen=True)
+class Host:
+    cuda: str = "13.0"
+    datacenter: str = "EU-RO-1"
+    fault: str = ""
+    card: str = ""
+    """The GPU that it really has, if that is not the one on offer."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str
+    price: float
+    stock: str = "HIGH"
+    cloud: str = "secure"
+    traffic_price: float = 0.004
+    hosts: tuple[Host, ...] = (Host(), Host(datacenter="US-TX-3"))
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str = "*"
+    torch: str = ""
+    targets: str = "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"
+    require_cuda: str = ""
+    python: bool = True
+    size_gb: float = 9.0
+    cpu: str = "amd64"
+    private: bool = False
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    times: int = 1
+    skip: int = 0
+    when: str = ""
+    delay: float = 0
+
+
+@dataclass(frozen=True)
+class Volume:
+    id: str
+    datacenter: str = "EU-RO-1"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    provider: str = "runpod"
+    balance: float = 100
+    boot_seconds: float = 1
+    first_kernel_seconds: float = 0.2
+    listing_lag_seconds: float = 0.5
+    page_size: int = 1000
+    calls_per_minute: int = 180
+    call_gap_scale: float = 1
+    gpus: tuple[Gpu, ...] = ()
+    images: tuple[Image, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    faults: tuple[Fault, ...] = ()
+
+    def image(self, name: str) -> Image | None:
+        return next((image for image in self.images if fnmatch.fnmatchcase(name, image.name)), None)
+
+
+@cache
+def cards() -> dict[str, dict[str, Any]]:
+    table: dict[str, dict[str, Any]] = json.loads(
+        Path(__file__).with_name("cards.json").read_text()
+    )
+    return table
+
+
+def chosen_text() -> str:
+    """Return the user's scenario, once it has proved valid, or nothing for the default one."""
+    name = os.environ.get("PODGUARD_SIM_SCENARIO")
+    content = text.read(Path(name)) if name else ""
+    parse(content, name or "")
+    return content
+
+
+def parse(content: str, name: str = "the scenario") -> Scenario:
+    """What a scenario leaves out is as in the default one."""
+    default = tomllib.loads(Path(__file__).with_name("default.toml").read_text())
+    try:
+        scenario: Scenario = _read(Scenario, default | tomllib.loads(content), "the top level")
+        _check(scenario)
+    except (tomllib.TOMLDecodeError, ValueError) as error:
+        raise UsageError(f"{name}: {error}") from None
+    return scenario
+
+
+def _read(kind: Any, value: Any, where: str) -> Any:
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = typing.get_type_hints(kind)
+        required = {f.name for f in dataclasses.fields(kind) if f.default is dataclasses.MISSING}
+        if unknown := value.keys() - hints.keys():
+            raise ValueError(f"{where} has no key {unknown.pop()!r}; it takes {', '.join(hints)}")
+        if missing := required - value.keys():
+            raise ValueError(f"each of {where} needs {missing.pop()!r}")
+        return typing.cast(Any, kind)(**{k: _read(hints[k], v, k) for k, v in value.items()})
+    if typing.get_origin(kind) is tuple and isinstance(value, list):
+        return tuple(_read(typing.get_args(kind)[0], item, where) for item in value)
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    expected = {
+        str: "text in quotes",
+        float: "a number",
+        int: "a whole number",
+        bool: "true or false",
+    }
+    raise ValueError(f"{where} must be {expected.get(kind, 'a list of tables')}, not {value!r}")
+
+
+def _check(scenario: Scenario) -> None:
+    hosts = [host for gpu in scenario.gpus for host in gpu.hosts]
+    choices = (
+        ("provider", [scenario.provider], ("runpod", "vast")),
+        (
+            "GPU id",
+            [g.id for g in scenario.gpus] + [h.card for h in hosts if h.card],
+            tuple(cards()),
+        ),
+        ("stock", [gpu.stock for gpu in scenario.gpus], ("NONE", "LOW", "MEDIUM", "HIGH")),
+        ("cloud", [gpu.cloud for gpu in scenario.gpus], ("secure", "community")),
+        ("host fault", [host.fault for host in hosts if host.fault], HOST_FAULTS),
+        (
+            "fault",
+            [fault.kind for fault in scenario.faults],
+            API_FAULTS + PROXY_FAULTS + POD_FAULTS,
+        ),
+    )
+    for what, values, allowed in choices:
+        for value in values:
+            if value not in allowed:
+                raise ValueError(f"there is no {what} {value!r}; choose from {', '.join(allowed)}")
+    for level in [h.cuda for h in hosts] + [i.require_cuda or "0.0" for i in scenario.images]:
+        if not re.fullmatch(r"\d+\.\d+", level):
+            raise ValueError(f'a CUDA version looks like "12.8", not {level!r}')
+    for image in scenario.images:
+        if not re.fullmatch(r"(\d+\.\d+\.\d+\+(cu\d{2,3}|cpu))?", image.torch):
+            raise ValueError(f'torch looks like "2.4.1+cu124", not {image.torch!r}')
+
+
+def level(cuda: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in cuda.split(".")) if cuda else ()
