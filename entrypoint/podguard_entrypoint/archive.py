@@ -11,7 +11,8 @@ _MAIN = "from podguard_entrypoint.cli import main\nraise SystemExit(main())\n"
 
 
 @lru_cache(maxsize=None)
-def build() -> bytes:
+def build(*, compressed: bool = False) -> bytes:
+    """By default files are stored: zlib's output differs by version, and a Python may lack it."""
     package = Path(__file__).parent
     files = {
         path.relative_to(package.parent).as_posix(): path.read_bytes()
@@ -20,10 +21,16 @@ def build() -> bytes:
     }
     buffer = io.BytesIO()
     buffer.write(b"#!/usr/bin/env python3\n")
-    # Stored, not deflated: zlib's output differs between its versions, and a Python may lack it.
     with zipfile.ZipFile(buffer, "a") as archive:
         for name, content in sorted({**files, "__main__.py": _MAIN.encode()}.items()):
             member = zipfile.ZipInfo(name)
             member.create_system, member.external_attr = 3, 0o100644 << 16
-            archive.writestr(member, content)
+            archive.writestr(member, content, zipfile.ZIP_DEFLATED if compressed else None)
     return buffer.getvalue()
+
+
+if __name__ == "__main__":
+    import sys
+
+    Path(sys.argv[1]).write_bytes(build())
+    Path(sys.argv[1]).chmod(0o755)

@@ -1,6 +1,6 @@
 """podguard rents a GPU that can run your image, proves it, and leaves nothing billing.
 
-`check` is the only public name. Every module of this package is private.
+`check` and `serverless.register` are the only public names. Everything else is private.
 """
 
 from __future__ import annotations

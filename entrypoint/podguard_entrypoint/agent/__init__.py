@@ -1,6 +1,6 @@
 """The launcher's hands inside a pod: gates it, runs the job, serves its output and results.
 
-Its files lie on the pod's volume, which outlives a restart of the container:
+Its files lie in `.podguard` on the pod's volume, which outlives a restart of the container:
 
     RUN/job/               the project, and the job's working directory
     RUN/baseline.json      the files as they were before the job started

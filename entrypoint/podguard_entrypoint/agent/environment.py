@@ -18,7 +18,7 @@ def for_job(job: Job, state: State) -> dict[str, str]:
     env.setdefault("PIP_ROOT_USER_ACTION", "ignore")
     cache = env.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
     if not entries(os.path.join(cache, "hub")):  # models that come with the image stay in use
-        env["HF_HOME"] = os.path.join(job.volume, "huggingface")
+        env["HF_HOME"] = os.path.join(state.volume, "huggingface")
     env.update(job.env, PODGUARD_RUN_ID=job.run, PODGUARD_ATTEMPT=str(job.attempt))
     if state["python"]:
         folders = [_shims(state), os.path.dirname(state["python"]), *os.get_exec_path(env)]

@@ -59,7 +59,6 @@ class Job(NamedTuple):
     attempt: int
     command: list[str]
     env: dict[str, str]
-    volume: str
     python: str | None = None
     setup: str | None = None
     require: tuple[str, ...] = ()

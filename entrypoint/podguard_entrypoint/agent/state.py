@@ -20,6 +20,7 @@ class State:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.run_folder = os.path.dirname(folder)
+        self.volume = os.path.dirname(os.path.dirname(self.run_folder))
         self.job_folder = os.path.join(self.run_folder, "job")
         self.changed = threading.Condition()
         self._path = os.path.join(folder, "state.json")

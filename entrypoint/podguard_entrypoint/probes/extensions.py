@@ -55,9 +55,9 @@ def scan(folders: Iterable[str]) -> tuple[Library, ...]:
 
 
 def scan_folder(folder: str) -> tuple[Library, ...]:
-    """Read every library under a folder as one package."""
+    """Read every library and program under a folder as one package."""
     name = os.path.basename(os.path.abspath(folder))
-    paths = (p for p in _walk(folder) if not is_vendor_library(os.path.basename(p)))
+    paths = (p for p in _walk(folder, programs=True) if not is_vendor_library(os.path.basename(p)))
     return tuple(attributed(library, name) for library in map(read_library, paths) if library)
 
 
@@ -86,12 +86,14 @@ def _read(folder: str, top: os.DirEntry[str]) -> Iterator[Library]:
             yield attributed(library, relative)
 
 
-def _walk(folder: str) -> Iterator[str]:
+def _walk(folder: str, *, programs: bool = False) -> Iterator[str]:
     for entry in sorted(entries(folder), key=lambda entry: entry.name):
         if entry.is_dir(follow_symlinks=False):
             if entry.name not in _WITHOUT_BINARIES and not entry.name.startswith("."):
-                yield from _walk(entry.path)
-        elif _BINARY.search(entry.name) and entry.is_file(follow_symlinks=False):
+                yield from _walk(entry.path, programs=programs)
+        elif entry.is_file(follow_symlinks=False) and (
+            _BINARY.search(entry.name) or (programs and os.access(entry.path, os.X_OK))
+        ):
             yield entry.path
 
 

@@ -91,6 +91,7 @@ def matching(text: str) -> list[Model]:
     if not given:
         return []
     exact = [model for spelling, model in _spellings() if spelling == given]
+    exact = exact or [model for model in models() if (model.generation.lower(),) == given]
     wider = sorted(
         ((spelling, m) for spelling, m in _spellings() if set(given) <= set(spelling)),
         key=lambda pair: len(pair[0]),

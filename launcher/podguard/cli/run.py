@@ -9,8 +9,10 @@ import click
 
 from ..display import plan as plan_display
 from ..display.console import print_json
+from ..providers.errors import ProviderError
 from ..runs import preparing
 from ..runs.records import Conclusion
+from ..runs.report import report_of
 from ..runs.store import Store
 from . import config, options, run_options
 from .watch import watch
@@ -52,7 +54,16 @@ def run(
     PODGUARD_* variable, and a key in podguard.toml or [tool.podguard].
     """
     store = Store()
-    plan = preparing.plan(run_options.request_of(values, context.meta[COMMAND]), store)
+    request = run_options.request_of(values, context.meta[COMMAND])
+    try:
+        plan = preparing.plan(request, store)
+    except ProviderError as error:
+        if not dry_run:
+            failed = preparing.unplanned(preparing.new_id(), request.provider, request.results)
+            preparing.record_failure(store, failed, error)
+            if as_json:
+                print_json(report_of(failed, failed.created))
+        raise
     if not as_json:
         stream = sys.stdout if dry_run else sys.stderr
         print(plan_display.describe(plan, stream), file=stream, flush=True)

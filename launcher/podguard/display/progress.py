@@ -120,7 +120,10 @@ class JsonLines(OutputOnly):
     def __init__(self, run_id: str, *, simulated: bool) -> None:
         import structlog
 
-        processors: list[Any] = [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+        processors: list[Any] = [
+            structlog.processors.TimeStamper("iso"),
+            structlog.processors.JSONRenderer(),
+        ]
         printer = structlog.PrintLogger(sys.stderr)
         self._log = structlog.wrap_logger(printer, processors, run=run_id, simulated=simulated)
 

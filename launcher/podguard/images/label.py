@@ -44,5 +44,11 @@ def read(image: Image) -> Label | None:
         return None
 
 
+def is_gated(command: Sequence[str]) -> bool:
+    return any(
+        str(word).removesuffix(".pyz").endswith("podguard-entrypoint") for word in command[:2]
+    )
+
+
 def _chain(layers: Sequence[str]) -> str:
     return hashlib.sha256(" ".join(layers).encode()).hexdigest()

@@ -6,7 +6,6 @@ import hashlib
 import io
 import json
 import tarfile
-from collections.abc import Sequence
 
 import docker
 import docker.errors
@@ -43,12 +42,8 @@ def wrap(client: docker.DockerClient, name: str, tag: str) -> tuple[str, Build]:
     return wrapped, build
 
 
-def is_gated(command: Sequence[str]) -> bool:
-    return any(word.removesuffix(".pyz").endswith("podguard-entrypoint") for word in command[:2])
-
-
 def _has_gate(image: Image) -> bool:
-    return is_gated(image.config.get("Entrypoint") or ())
+    return label.is_gated(image.config.get("Entrypoint") or ())
 
 
 def _pull(client: docker.DockerClient, name: str) -> Image:
@@ -61,7 +56,7 @@ def _pull(client: docker.DockerClient, name: str) -> Image:
 
 def _build(client: docker.DockerClient, image: Image, build: Build, gate: str) -> str:
     entrypoint = list(image.config.get("Entrypoint") or ())
-    if not is_gated(entrypoint):
+    if not label.is_gated(entrypoint):
         entrypoint = [_python_of(client, image), GATE_PATH, "--", *entrypoint]
     lines = [
         f"FROM {image.digest}",

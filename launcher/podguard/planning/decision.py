@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from itertools import takewhile
 
+from podguard_entrypoint.errors import PodguardError
 from podguard_entrypoint.report import EXIT_CODES
 
+from ..providers.errors import OutageError
 from ..runs.records import Attempt, Conclusion, Reason, Run
 
 EXIT_NO_POD, EXIT_LIMIT, EXIT_PROVIDER, EXIT_NOT_GONE = 85, 86, 87, 88
@@ -16,6 +18,7 @@ _UNANSWERED_IN_A_ROW = 3
 _ENDS: dict[Reason, tuple[str, int] | None] = {
     Reason.NO_CAPACITY: None,
     Reason.UNANSWERED: None,
+    Reason.CUT_OFF: None,
     Reason.OVERPRICED: None,
     Reason.OUTBID: None,
     Reason.LOST: None,
@@ -50,7 +53,7 @@ def _after(last: Attempt, run: Run) -> Conclusion | None:
         return Conclusion("lost", EXIT_NO_POD, f"{last.message} {advice}")
     unanswered = takewhile(lambda a: a.reason is Reason.UNANSWERED, reversed(run.attempts))
     if len(list(unanswered)) >= _UNANSWERED_IN_A_ROW:
-        return Conclusion("refused", EXIT_PROVIDER, last.message)
+        return Conclusion("outage", EXIT_PROVIDER, last.message)
     return Conclusion("no-pod", EXIT_NO_POD, last.message) if run.rents_no_more else None
 
 
@@ -68,6 +71,22 @@ def _at_limit(run: Run, now: float) -> Conclusion | None:
         message = f"All {limits.max_attempts} attempts that --max-attempts allows are used up."
         return Conclusion("no-pod", EXIT_NO_POD, f"{message} The last: {run.rented[-1].message}")
     return None
+
+
+def for_error(error: PodguardError) -> Conclusion:
+    """Return how a run ends that could not even be planned."""
+    outcome = "refused" if error.exit_code == EXIT_PROVIDER else "invalid"
+    return Conclusion(
+        "outage" if isinstance(error, OutageError) else outcome, error.exit_code, f"{error}."
+    )
+
+
+def retry_could_help(conclusion: Conclusion) -> bool:
+    """Stock, hosts and outages change by themselves. Keys, images and jobs do not."""
+    is_hosts_fault = (
+        conclusion.outcome == "incompatible" and conclusion.exit_code == EXIT_CODES["host"]
+    )
+    return conclusion.outcome in ("no-pod", "outage") or is_hosts_fault
 
 
 def spendable(budget: float) -> float:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
-
-from podguard_entrypoint import web
 
 from ..planning.decision import EXIT_NO_POD
 from . import copies
 from .context import Context
 from .records import Conclusion, Phase, Reason, State
-from .report import report_of, summary_of
+from .report import post_report, write_report
 
 
 def end(context: Context, conclusion: Conclusion) -> None:
@@ -51,11 +47,10 @@ def hold(context: Context, conclusion: Conclusion) -> None:
 
 def announce(context: Context) -> None:
     """Post the report, once for each time that the run has come to rest."""
-    run, url = context.run, context.run.spec.results.notify
+    run = context.run
     if run.announced or run.conclusion is None:
         return
-    now = context.clock.now()
-    if url and not web.notify(url, summary_of(run, now), report_of(run, now)):
+    if not post_report(run, context.clock.now()):
         context.say("notify-failed", "The --notify URL did not accept the report.", level="warning")
     run.announced = True
     if run.state is State.ENDED:
@@ -77,10 +72,8 @@ def _close(context: Context, conclusion: Conclusion) -> None:
 def _conclude(context: Context, conclusion: Conclusion, state: State) -> None:
     run = context.run
     run.conclusion, run.state, run.announced = conclusion, state, False
-    if run.spec.results.report:
-        try:
-            document = json.dumps(report_of(run, context.clock.now()), indent=2)
-            Path(run.spec.results.report).write_text(document + "\n")
-        except OSError as error:
-            context.say("report-failed", f"Cannot write the report: {error}.", level="warning")
+    try:
+        write_report(run, context.clock.now())
+    except OSError as error:
+        context.say("report-failed", f"Cannot write the report: {error}.", level="warning")
     context.save()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import secrets
 import shutil
@@ -15,14 +16,16 @@ from podguard_entrypoint.tables import gpus
 from .. import providers
 from ..images import facts as images
 from ..planning import costs, dead_ends, lessons, ranking
+from ..planning.decision import for_error
 from ..planning.names import is_named
 from ..project import packing
 from ..project.job import Job
 from ..providers.base import Hints, Provider, Terms
 from . import injection
-from .records import Run
+from .records import Run, State
+from .report import post_report, write_report
 from .software import expected_software
-from .spec import Limits, Results, Spec, Wish
+from .spec import Limits, Results, Software, Spec, Task, Wish
 from .store import Store
 
 _UNPACKED_OVER_DOWNLOAD = 2.5
@@ -56,7 +59,9 @@ class Plan:
 
     @property
     def worst_case(self) -> float:
-        return costs.worst_case(self.spec, self.usable)
+        offers = [candidate.offer for candidate in self.usable]
+        price = max((offer.price for offer in offers), default=0)
+        return costs.worst_case(self.spec, price, max((o.traffic_cost for o in offers), default=0))
 
 
 def plan(request: Request, store: Store) -> Plan:
@@ -107,6 +112,22 @@ def commit(plan: Plan, store: Store, run_id: str | None = None) -> Run:
             raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
         raise
     return run
+
+
+def record_failure(store: Store, run: Run, error: PodguardError) -> None:
+    """Report a run that could not be planned like any other, since nobody may be watching."""
+    run.state, run.conclusion, run.ended = State.ENDED, for_error(error), run.created
+    with contextlib.suppress(OSError):
+        write_report(run, run.created)
+    run.announced = post_report(run, run.created)
+    run.spec = replace(run.spec, results=replace(run.spec.results, notify=None))
+    store.save(run)
+
+
+def unplanned(run_id: str, provider: str, results: Results, schedule: str | None = None) -> Run:
+    endpoint = providers.Endpoint(provider)
+    spec = Spec(endpoint, Terms(), Wish(), Software(""), Task(()), results, Limits(), schedule)
+    return Run(run_id, spec, time.time())
 
 
 def new_id() -> str:

@@ -35,6 +35,7 @@ class Reason(StrEnum):
 
     NO_CAPACITY = "no-capacity"
     UNANSWERED = "unanswered"
+    CUT_OFF = "cut-off"
     REFUSED = "refused"
     OVERPRICED = "overpriced"
     REJECTED = "rejected"

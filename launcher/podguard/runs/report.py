@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import json
+from pathlib import Path
 from typing import Any
 
+from podguard_entrypoint import web
+
+from ..planning.decision import retry_could_help
 from .records import Attempt, Reason, Run, State
 
 
@@ -27,7 +32,22 @@ def report_of(run: Run, now: float) -> dict[str, Any]:
     }
 
 
-def summary_of(run: Run, now: float) -> str:
+def write_report(run: Run, now: float) -> None:
+    if run.spec.results.report:
+        Path(run.spec.results.report).write_text(json.dumps(report_of(run, now), indent=2) + "\n")
+
+
+def post_report(run: Run, now: float) -> bool:
+    """Return False only if there was someone to tell and that failed."""
+    results = run.spec.results
+    if not results.notify or (
+        results.retry_follows and run.conclusion and retry_could_help(run.conclusion)
+    ):
+        return True
+    return web.notify(results.notify, _summary(run, now), report_of(run, now))
+
+
+def _summary(run: Run, now: float) -> str:
     report = report_of(run, now)
     name = f"{run.spec.schedule} ({run.id})" if run.spec.schedule else run.id
     simulated = " (simulated)" if report["simulated"] else ""

@@ -82,6 +82,8 @@ class Results:
     restartable: bool = False
     report: str | None = None
     notify: str | None = None
+    retry_follows: bool = False
+    """Whether a schedule will try again if that could help, so that nobody need be told."""
 
 
 @dataclass(frozen=True)

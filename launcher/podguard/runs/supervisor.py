@@ -12,7 +12,7 @@ from podguard_entrypoint.errors import PodguardError
 from .. import locks, providers
 from ..clock import Clock, Patience
 from ..planning import dead_ends, lessons, ranking
-from ..planning.decision import EXIT_PROVIDER, decide
+from ..planning.decision import decide, for_error
 from ..providers.errors import OutageError
 from . import closing, ownership, twins
 from .context import Context
@@ -77,9 +77,8 @@ def _rent(context: Context) -> None:
     try:
         offers = context.provider.offers(learnt.terms, ranking.hints(spec.wish, learnt))
     except PodguardError as error:
-        refusal = Conclusion("refused", EXIT_PROVIDER, f"{error}.")
         lasts = context.patience.delete if isinstance(error, OutageError) else None
-        return _wait_or_end(context, refusal, lasts)
+        return _wait_or_end(context, for_error(error), lasts)
     candidates = ranking.rank(offers, spec.wish, learnt)
     _tell_what_changed(context, candidates, learnt)
     if candidates and candidates[0].obstacle is None:

@@ -17,7 +17,9 @@ from .world import ACCOUNT_KEY, World
 _GAPS = {"create": 4.5, "destroy": 3, "show": 2, "list": 1, "state": 1}
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     **{name: getattr(operator, name) for name in ("eq", "gt", "lt")},
-    "neq": operator.ne, "gte": operator.ge, "lte": operator.le,
+    "neq": operator.ne,
+    "gte": operator.ge,
+    "lte": operator.le,
     "in": lambda value, values: value in values,
     "notin": lambda value, values: value not in values,
 }

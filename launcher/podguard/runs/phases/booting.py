@@ -26,6 +26,7 @@ def boot(context: Context, attempt: Attempt) -> None:
     while attempt.phase is Phase.BOOTING:
         with contextlib.suppress(UnreachableError):
             channel.call("status")
+            _make_sure_it_was_seen(context, attempt)
             return context.move(attempt, Phase.WORKING)
         if stop := context.reason_to_stop(attempt):
             return context.give_up(attempt, *stop)
@@ -37,7 +38,14 @@ def boot(context: Context, attempt: Attempt) -> None:
     return None
 
 
-def is_overdue(context: Context, attempt: Attempt) -> bool:
+def _make_sure_it_was_seen(context: Context, attempt: Attempt) -> None:
+    """Then, if the pod is lost, its 404 can be believed at once."""
+    with contextlib.suppress(ProviderError):
+        if not attempt.seen and (pod := context.provider.get(str(attempt.pod))):
+            context.note(attempt, pod)
+
+
+def _is_overdue(context: Context, attempt: Attempt) -> bool:
     return context.clock.now() - attempt.answered >= context.run.spec.limits.boot_timeout
 
 
@@ -57,7 +65,7 @@ class _BootWatch:
             if not context.provider.answers_at_once:
                 self._pause = min(self._pause * 1.5, context.patience.provider_poll)
             self._next_look = context.clock.awake() + self._pause
-        if attempt.phase is Phase.BOOTING and is_overdue(context, attempt):
+        if attempt.phase is Phase.BOOTING and _is_overdue(context, attempt):
             limit = durations.show(context.run.spec.limits.boot_timeout)
             self._blame_host(
                 f"The pod did not start in {limit}, the limit that --boot-timeout sets."

@@ -77,10 +77,9 @@ def resolve_unclear_create(context: Context, attempt: Attempt) -> None:
             break
         clock.sleep(patience.retry * 3)
     attempt.twin_until = clock.now() + (patience.twin if lag else 0)
+    reason = Reason.UNANSWERED if attempt.message else Reason.CUT_OFF
     message = attempt.message or "A request for a pod was cut off."
-    return context.give_up(
-        attempt, Reason.UNANSWERED, f"{message} No pod came of it.", then=Phase.DONE
-    )
+    return context.give_up(attempt, reason, f"{message} No pod came of it.", then=Phase.DONE)
 
 
 def _adopt(context: Context, attempt: Attempt, pod: Pod, billed_from: float) -> None:

@@ -59,7 +59,6 @@ def job_of(run: Run, attempt: Attempt) -> protocol.Job:
         attempt=attempt.number,
         command=list(task.command),
         env=task.env,
-        volume=spec.terms.volume_path,
         python=task.python,
         setup=task.setup,
         require=task.require,

@@ -1,0 +1,32 @@
+"""`podguard k8s`."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache, partial
+from pathlib import Path
+
+import click
+
+from .. import text
+from ..images.facts import learn
+from ..kubernetes.manifests import Manifest
+from ..kubernetes.workloads import Guard
+
+
+@click.command()
+@click.argument("manifest")
+@click.option("--deep", is_flag=True, help="Read the images' layers, and do not guess.")
+def k8s(manifest: str, deep: bool) -> int:
+    """Print MANIFEST (- for standard input) with the gate and a node affinity added."""
+    piped = manifest == "-"
+    content = (
+        text.decode(sys.stdin.buffer.read(), lossy=True) if piped else text.read(Path(manifest))
+    )
+    parsed = Manifest(content, "standard input" if piped else manifest)
+    guard = Guard(cache(partial(learn, deep=deep)))
+    guard.apply(parsed.documents)
+    for note in dict.fromkeys(guard.notes):
+        print(f"podguard: {note}", file=sys.stderr)
+    sys.stdout.buffer.write(str(parsed).encode())
+    return 0

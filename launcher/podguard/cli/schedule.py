@@ -1,0 +1,193 @@
+"""`podguard schedule`."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import time
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+import click
+
+from podguard_entrypoint.errors import UsageError
+
+from ..clock import Clock, Patience
+from ..display.console import print_json, table
+from ..display.units import dollars
+from ..planning import costs
+from ..runs.preparing import Plan
+from ..runs.report import report_of
+from ..runs.store import Store
+from ..runs.sweep import sweep
+from ..schedules import calendar, install
+from ..schedules import tick as ticking
+from ..schedules.store import Schedule, Schedules
+from . import options, scheduled_runs
+
+
+@click.group()
+def schedule() -> None:
+    """Manage recurring runs."""
+
+
+@schedule.command()
+@click.argument("name")
+@click.option("--cron", required=True, metavar="EXPR", help="Such as '0 3 * * *'.")
+@click.option(
+    "--timezone", metavar="ZONE", help="Such as Europe/Berlin; by default, this machine's."
+)
+@click.option("--notify", type=options.URL, help="Post each slot's report here.")
+@options.as_json
+@click.argument("arguments", nargs=-1, metavar="-- RUN-ARGUMENTS")
+def add(
+    name: str,
+    cron: str,
+    timezone: str | None,
+    notify: str | None,
+    as_json: bool,
+    arguments: tuple[str, ...],
+) -> int:
+    """Run `podguard run RUN-ARGUMENTS` from this folder whenever EXPR says."""
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise UsageError(f"{name!r} will not do as a name; use letters, digits, dots and dashes")
+    now, zone = time.time(), timezone or calendar.local_timezone()
+    first = calendar.next_slot(cron, zone, now)
+    new = Schedule(
+        name,
+        cron,
+        zone,
+        os.getcwd(),
+        arguments,
+        scheduled_runs.current_settings(),
+        now,
+        now,
+        notify,
+    )
+    plan = scheduled_runs.check(new, Store())
+    if plan.dead_end and not plan.dead_end.waiting_may_help:
+        print(plan.dead_end.conclusion.message, file=sys.stderr)
+        return plan.dead_end.conclusion.exit_code
+    new.notify = plan.spec.results.notify
+    schedules = Schedules()
+    with schedules.exclusively():
+        if any(other.name == name for other in schedules.all()):
+            raise UsageError(f"there is a schedule called {name} already; remove it first")
+        schedules.save(new)
+    for warning in plan.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    worst = _worst_case(plan)
+    if as_json:
+        print_json({"name": name, "next": first.isoformat(), "worst_case_usd": round(worst, 2)})
+    else:
+        unbounded = plan.spec.may_start_over and plan.spec.limits.budget is None
+        caveat = ", and more if the job has to start over; --budget sets a cap" if unbounded else ""
+        print(
+            f"{name} first runs at {first:%Y-%m-%d %H:%M %Z}, if `podguard schedule install` was run."
+        )
+        print(f"A slot costs at most {dollars(worst)}, retries included{caveat}.")
+    return 0
+
+
+@schedule.command("list")
+@options.as_json
+def list_(as_json: bool) -> int:
+    """List the schedules, with their next time, last result and spend."""
+    store = Store()
+    rows = [_describe(entry, store) for entry in Schedules().all()]
+    if as_json:
+        print_json({"schedules": rows})
+        return 0
+    cells = [
+        (
+            row["name"],
+            f"{row['cron']} ({row['timezone']})",
+            f"{datetime.fromisoformat(row['next']):%Y-%m-%d %H:%M}",
+            f"{row['last']['outcome']} ({row['last']['id']})" if row["last"] else "",
+            dollars(row["cost_usd"]),
+        )
+        for row in rows
+    ]
+    print(table(("NAME", "WHEN", "NEXT", "LAST", "SPENT"), cells, sys.stdout, right=(4,)))
+    return 0
+
+
+@schedule.command()
+@click.argument("name")
+def remove(name: str) -> int:
+    """Remove a schedule. A run that it has started goes on."""
+    schedules = Schedules()
+    with schedules.exclusively():
+        if not schedules.remove(name):
+            raise UsageError(f"there is no schedule called {name!r}")
+    return 0
+
+
+@schedule.command()
+@options.as_json
+def tick(as_json: bool) -> int:
+    """Start what is due, resume runs that lost their owner, and sweep. Safe at any time."""
+    store = Store()
+    swept = [item for item in sweep(store, Clock(), Patience()) if item.action != "spared"]
+    ticked = list(
+        ticking.tick(Schedules(), store, time.time(), lambda o: scheduled_runs.start(o, store))
+    )
+    if as_json:
+        print_json({"slots": list(map(asdict, ticked)), "swept": list(map(asdict, swept))})
+        return 0
+    for item in swept:
+        print(f"{item.action} {item.pod or item.run or ''}: {item.message}")
+    for slot in ticked:
+        run = store.find(slot.run)
+        how = f" ({run.conclusion.message})" if run.conclusion else ""
+        print(f"{slot.schedule}: {slot.action}; run {slot.run}{how}")
+    return 0
+
+
+@schedule.command("install")
+@click.option(
+    "--scheduler",
+    type=click.Choice(["systemd", "launchd", "cron"]),
+    help="By default, this system's.",
+)
+@click.option("--dry-run", is_flag=True, help="Print what would be installed.")
+def install_(scheduler: str | None, dry_run: bool) -> int:
+    """Have the system call `podguard schedule tick` every minute."""
+    scheduler = scheduler or install.usual_scheduler()
+    installation = install.describe(scheduler)
+    if dry_run:
+        texts = [f"# {path}\n{content}" for path, content in installation.files.items()]
+        print(installation.cron_line or "\n".join(texts))
+    else:
+        install.install(installation)
+        print(
+            f"{scheduler} now calls `podguard schedule tick` every minute. {installation.note}".strip()
+        )
+    return 0
+
+
+def _worst_case(plan: Plan) -> float:
+    """Prices will have changed by then, so take the highest that would be accepted."""
+    spec = plan.spec
+    today = max((candidate.offer.price for candidate in plan.usable), default=0)
+    price = (spec.wish.price_ceiling or 0) * spec.terms.gpu_count or today
+    return costs.worst_case(spec, price, tries=len(ticking.RETRY_PAUSES) + 1)
+
+
+def _describe(entry: Schedule, store: Store) -> dict[str, Any]:
+    now = time.time()
+    runs = [run for run in store.of_schedule(entry.name) if run.created >= entry.created]
+    upcoming = calendar.next_slot(entry.cron, entry.timezone, entry.handled_until)
+    retry = ticking.retry_time(entry, runs[-1] if runs else None)
+    if retry and retry < upcoming.timestamp():
+        upcoming = datetime.fromtimestamp(round(retry), upcoming.tzinfo)
+    return {
+        "name": entry.name,
+        "cron": entry.cron,
+        "timezone": entry.timezone,
+        "next": upcoming.isoformat(),
+        "last": report_of(runs[-1], now) if runs else None,
+        "cost_usd": round(sum(run.cost(now) for run in runs), 6),
+    }

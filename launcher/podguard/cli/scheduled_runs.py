@@ -1,0 +1,104 @@
+"""Reads a schedule's arguments as `podguard run` would, in the schedule's folder and settings."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from podguard_entrypoint.errors import PodguardError, UsageError
+
+from ..providers import keys
+from ..runs import ownership, preparing
+from ..runs.spec import Results
+from ..runs.store import Store
+from ..schedules.store import Schedule
+from ..schedules.tick import Start
+from .run import COMMAND, run
+from .run_options import request_of
+
+_ADDRESSES = ("RUNPOD_API_BASE_URL", "VAST_URL", "DOCKER_HOST")
+
+
+def current_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _is_setting(name)}
+
+
+def check(schedule: Schedule, store: Store) -> preparing.Plan:
+    """Plan one slot now, and warn of what will be missing when no shell starts it."""
+    stored = (*schedule.arguments, *schedule.settings.values())
+    if any(key in text for key in keys.all_known() for text in stored):
+        raise UsageError("the arguments hold your account key, which is never stored")
+    values, command = _parse(schedule)
+    if values["dry_run"]:
+        raise UsageError("--dry-run makes no sense in a schedule")
+    if passed_on := [name for name in values["env"] if "=" not in name]:
+        raise UsageError(f"--env {passed_on[0]} will not be set when a slot starts; use --env-file")
+    plan = preparing.plan(request_of(values, command, schedule.name), store)
+    provider = values["provider"]
+    if provider in keys.KEY_FILES and not keys.from_files(provider):
+        form = 'apikey = "KEY"' if provider == "runpod" else "the key"
+        plan.warnings.append(
+            f"The key is only in this shell. For slots to find it, put {form} in {keys.KEY_FILES[provider]}."
+        )
+    return plan
+
+
+def start(order: Start, store: Store) -> None:
+    """Whatever goes wrong becomes an ended run, so that it is listed and reported."""
+    schedule = order.schedule
+    provider, results = (
+        "runpod",
+        Results("", notify=schedule.notify, retry_follows=order.retry_follows),
+    )
+    try:
+        with _surroundings_of(schedule):
+            values, command = _parse(schedule)
+            provider = values["provider"]
+            if values["budget"]:
+                values["budget"] = max(values["budget"] - order.spent, 0)
+            request = request_of(values, command, schedule.name)
+            results = replace(request.results, retry_follows=order.retry_follows)
+            plan = preparing.plan(replace(request, results=results), store)
+            ownership.start_supervisor(preparing.commit(plan, store, order.run_id))
+    except PodguardError as error:
+        if store.get(order.run_id) is None:
+            failed = preparing.unplanned(order.run_id, provider, results, schedule.name)
+            preparing.record_failure(store, failed, error)
+
+
+def _parse(schedule: Schedule) -> tuple[dict[str, Any], tuple[str, ...]]:
+    try:
+        context = run.make_context("run", list(schedule.arguments))
+    except click.ClickException as error:
+        raise UsageError(error.format_message()) from None
+    return context.params | {"notify": schedule.notify or context.params["notify"]}, context.meta[
+        COMMAND
+    ]
+
+
+@contextlib.contextmanager
+def _surroundings_of(schedule: Schedule) -> Iterator[None]:
+    if not os.path.isdir(schedule.folder):
+        raise UsageError(f"the schedule's folder, {schedule.folder}, is gone")
+    before = current_settings()
+    _apply(schedule.settings)
+    try:
+        with contextlib.chdir(schedule.folder):
+            yield
+    finally:
+        _apply(before)
+
+
+def _apply(settings: dict[str, str]) -> None:
+    for name in current_settings():
+        del os.environ[name]
+    os.environ.update(settings)
+
+
+def _is_setting(name: str) -> bool:
+    return name in _ADDRESSES or (name.startswith("PODGUARD_") and name != "PODGUARD_HOME")

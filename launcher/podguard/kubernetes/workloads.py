@@ -1,0 +1,170 @@
+"""Changes each workload that asks for an NVIDIA GPU."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from podguard_entrypoint import archive
+from podguard_entrypoint.errors import PodguardError, UsageError
+from podguard_entrypoint.report import EXIT_CODES
+
+from ..images.facts import ImageFacts
+from ..images.label import is_gated
+from . import affinity
+from .manifests import words
+
+_TEMPLATE = ("spec", "template", "spec")
+_POD_SPECS = {
+    "Pod": ("spec",),
+    "CronJob": ("spec", "jobTemplate", *_TEMPLATE),
+    **dict.fromkeys(("Job", "Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), _TEMPLATE),
+}
+_VOLUME, _MOUNT, _FILE = "podguard", "/opt/podguard", "podguard-entrypoint.pyz"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class NothingFitsError(PodguardError):
+    exit_code = EXIT_CODES["image"]
+
+
+class Guard:
+    def __init__(self, learn: Callable[[str], ImageFacts]) -> None:
+        self._learn = learn
+        self._gate = archive.build(compressed=True)  # `kubectl apply` allows an object 256 KiB
+        self._config_map = f"podguard-gate-{hashlib.sha256(archive.build()).hexdigest()[:8]}"
+        self._namespaces: dict[str | None, None] = {}
+        self.notes: list[str] = []
+
+    def apply(self, documents: list[Any]) -> None:
+        """Change the documents in place, and add a ConfigMap with the gate where one is needed."""
+        found = False
+        for workload in _workloads(documents):
+            name = f"{workload['kind']} {(workload.get('metadata') or {}).get('name', '')}".strip()
+            try:
+                found |= self._guard(workload, name)
+            except (KeyError, TypeError, AttributeError) as error:
+                raise UsageError(f"{name} is malformed near {error}") from None
+        documents += map(self._config_map_in, self._namespaces)
+        if not found:
+            self.notes.append("No container asks for nvidia.com/gpu, so nothing was changed.")
+
+    def _guard(self, workload: Any, name: str) -> bool:
+        path = _POD_SPECS[workload["kind"]]
+        pod = _descend(workload, path)
+        containers = [
+            c for c in [*(pod.get("initContainers") or ()), *pod["containers"]] if _wants_gpu(c)
+        ]
+        if not containers or any(volume["name"] == _VOLUME for volume in pod.get("volumes") or ()):
+            return bool(containers)
+        images = [self._learn(container["image"]) for container in containers]
+        for image in images:
+            self.notes += [*image.warnings, _what_is_known(image)]
+        options = affinity.alternatives(images)
+        if not options:
+            raise NothingFitsError(
+                f"no NVIDIA GPU runs the images of {name}; see `podguard inspect`"
+            )
+        _add_affinity(pod, options)
+        mounted = [self._add_gate(c, image) for c, image in zip(containers, images, strict=True)]
+        if any(mounted):
+            _extend(pod, "volumes", {"name": _VOLUME, "configMap": {"name": self._config_map}})
+            self._namespaces[(workload.get("metadata") or {}).get("namespace")] = None
+        if workload["kind"] in ("Job", "CronJob") and pod.get("restartPolicy") == "Never":
+            _add_failure_policy(_descend(workload, path[:-2]), containers)
+        return True
+
+    def _add_gate(self, container: Any, image: ImageFacts) -> bool:
+        """Return whether the container now needs the gate's volume."""
+        command = list(container.get("command") or ())
+        if not command and image.command:
+            # Setting a command hides the image's CMD too. Kubernetes expands $(NAME); Docker does not.
+            entrypoint, default = ([w.replace("$(", "$$(") for w in part] for part in image.command)
+            command = entrypoint + ([] if container.get("args") else default)
+        elif not command:
+            self.notes.append(
+                f"Container {container['name']} has NO GATE: it names no command, and its image's "
+                "could not be read."
+            )
+            return False
+        if is_gated(command):
+            return False
+        container["command"] = words(["python3", f"{_MOUNT}/{_FILE}", "--", *command])
+        _extend(container, "volumeMounts", {"name": _VOLUME, "mountPath": _MOUNT, "readOnly": True})
+        return True
+
+    def _config_map_in(self, namespace: str | None) -> dict[str, Any]:
+        return {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": self._config_map}
+            | ({"namespace": namespace} if namespace else {}),
+            "binaryData": {_FILE: base64.b64encode(self._gate).decode()},
+        }
+
+
+def _workloads(documents: list[Any]) -> Iterator[Any]:
+    for document in documents:
+        kind = document.get("kind") if isinstance(document, dict) else None
+        if kind == "List":
+            yield from _workloads(document.get("items") or [])
+        elif isinstance(kind, str) and kind in _POD_SPECS:
+            yield document
+
+
+def _descend(node: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        node = node[key]
+    return node
+
+
+def _wants_gpu(container: Any) -> bool:
+    resources = container.get("resources") or {}
+    amounts = {**(resources.get("requests") or {}), **(resources.get("limits") or {})}
+    prefixes = ("nvidia.com/gpu", "nvidia.com/mig-")
+    return any(name.startswith(prefixes) and str(count) != "0" for name, count in amounts.items())
+
+
+def _what_is_known(image: ImageFacts) -> str:
+    if not image.build.torch:
+        return f"The build of {image.name} is not known, so any GPU is allowed; --deep reads it."
+    return f"{image.name} holds {image.build.label}, {image.basis} from {image.source}."
+
+
+def _add_affinity(pod: Any, options: list[list[affinity.Expression]]) -> None:
+    """Terms are alternatives, so each of the user's is joined with each of ours."""
+    if options == [[]]:
+        return
+    node = pod
+    for key in ("affinity", "nodeAffinity", _REQUIRED):
+        # A copy, since the user may share this part with another workload through an anchor.
+        node[key] = copy.copy(node.get(key)) or {}
+        node = node[key]
+    terms = []
+    for theirs in node.get("nodeSelectorTerms") or [{}]:
+        for ours in options:
+            term = copy.deepcopy(theirs)
+            _extend(term, "matchExpressions", *(e | {"values": words(e["values"])} for e in ours))
+            terms.append(term)
+    node["nodeSelectorTerms"] = terms
+
+
+def _add_failure_policy(job: Any, containers: list[Any]) -> None:
+    """No other node would cure a bad image or setting. A bad node just counts as a failure."""
+    policy = job["podFailurePolicy"] = job.get("podFailurePolicy") or {}
+    rules = policy["rules"] = policy.get("rules") or []
+    for container in containers:
+        codes = [EXIT_CODES["image"], EXIT_CODES["config"]]
+        test = {"containerName": container["name"], "operator": "In", "values": words(codes)}
+        if (rule := {"action": "FailJob", "onExitCodes": test}) not in rules:
+            rules.insert(0, rule)
+
+
+def _extend(parent: Any, key: str, *items: Any) -> None:
+    existing = parent.get(key)
+    is_shared = getattr(getattr(existing, "anchor", None), "value", None)
+    parent[key] = list(existing) if is_shared else existing or []
+    parent[key].extend(items)

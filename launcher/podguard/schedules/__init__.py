@@ -1,0 +1,1 @@
+"""Recurring runs. There is no daemon: the system's scheduler calls `tick` every minute."""

@@ -1,0 +1,83 @@
+"""Starts the slots that are due and the retries that could help."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ..planning.decision import retry_could_help
+from ..runs.preparing import new_id
+from ..runs.records import Run, State
+from ..runs.store import Store
+from .calendar import next_slot
+from .store import Schedule, Schedules
+
+RETRY_PAUSES = (300, 900, 2700)
+
+
+@dataclass(frozen=True)
+class Start:
+    schedule: Schedule
+    run_id: str
+    spent: float
+    """What earlier tries of this slot cost, which counts against its budget."""
+    retry_follows: bool
+
+
+@dataclass(frozen=True)
+class Ticked:
+    schedule: str
+    action: str
+    """`started`, `retried` or `skipped`."""
+    run: str
+
+
+def tick(
+    schedules: Schedules, store: Store, now: float, start: Callable[[Start], None]
+) -> Iterator[Ticked]:
+    """A run's id is saved before it is started, so a tick that dies is finished by the next."""
+    with schedules.exclusively():
+        for schedule in schedules.all():
+            action = _advance(schedule, store, now)
+            if action:
+                schedules.save(schedule)
+            if schedule.tries and store.get(schedule.tries[-1]) is None:
+                earlier = filter(None, map(store.get, schedule.tries[:-1]))
+                spent = sum(run.cost(now) for run in earlier)
+                start(
+                    Start(
+                        schedule,
+                        schedule.tries[-1],
+                        spent,
+                        len(schedule.tries) <= len(RETRY_PAUSES),
+                    )
+                )
+                action = action or "started"
+            if action:
+                yield Ticked(schedule.name, action, schedule.tries[-1])
+
+
+def retry_time(schedule: Schedule, last: Run | None) -> float | None:
+    if not (last and last.ended and last.conclusion and retry_could_help(last.conclusion)):
+        return None
+    done = len(schedule.tries) - 1
+    return last.ended + RETRY_PAUSES[done] if done < len(RETRY_PAUSES) else None
+
+
+def _advance(schedule: Schedule, store: Store, now: float) -> str | None:
+    last = store.get(schedule.tries[-1]) if schedule.tries else None
+    if next_slot(schedule.cron, schedule.timezone, schedule.handled_until).timestamp() <= now:
+        schedule.handled_until = now  # which folds every missed slot into this one
+        if last and _is_running(last):
+            return "skipped"
+        schedule.tries = [new_id()]
+        return "started"
+    if (retry_time(schedule, last) or float("inf")) <= now:
+        schedule.tries.append(new_id())
+        return "retried"
+    return None
+
+
+def _is_running(run: Run) -> bool:
+    """A held run counts while its pod may be billing, but not once that is stopped."""
+    return run.state is State.ACTIVE or bool(run.current and run.current.billing_since)
