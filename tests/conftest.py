@@ -1,0 +1,42 @@
+import os
+import runpy
+
+import pytest
+
+from tests.support import GUARD, ROOT
+
+runpy.run_path(str(GUARD / "sitecustomize.py"))
+
+_SETTINGS = ("PODGUARD_", "RUNPOD_", "VAST_", "DOCKER_", "CUDA_", "HF_", "XDG_", "VIRTUAL_ENV")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own home, state and working folder, and none of the developer's keys."""
+    for name in list(os.environ):
+        if name.startswith(_SETTINGS) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    for name in ("home", "project"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PODGUARD_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(GUARD), str(ROOT / "entrypoint")]))
+    monkeypatch.chdir(tmp_path / "project")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in _forbidden_skips(terminalreporter):
+        terminalreporter.write_line(f"must not be skipped here: {report.nodeid}", red=True)
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and _forbidden_skips(reporter):
+        session.exitstatus = 1
+
+
+def _forbidden_skips(reporter):
+    """Where every part has been installed, only the want of a GPU excuses a test."""
+    skipped = reporter.stats.get("skipped", []) if os.environ.get("TEST_NO_SKIPS") else []
+    return [report for report in skipped if "needs a GPU" not in str(report.longrepr)]

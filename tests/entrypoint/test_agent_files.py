@@ -1,0 +1,104 @@
+"""Archives, results and checkpoints, as the agent handles them."""
+
+import io
+import json
+import os
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from podguard_entrypoint.agent import uploads
+from podguard_entrypoint.agent.checkpoints import Snapshots
+from podguard_entrypoint.agent.listing import walk
+from tests.support import write
+
+
+def archive_of(*members):
+    with tarfile.open("upload.tar", "w") as tar:
+        for name, kind, link in members:
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = kind, link
+            tar.addfile(member, io.BytesIO())
+    return "upload.tar"
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [("../escaped", tarfile.REGTYPE, "")],
+        [("a/../../escaped", tarfile.REGTYPE, "")],
+        [("{here}/escaped", tarfile.REGTYPE, "")],
+        [("up", tarfile.SYMTYPE, ".."), ("up/escaped", tarfile.REGTYPE, "")],
+        [("escaped", tarfile.LNKTYPE, "../upload.tar")],
+        [("device", tarfile.CHRTYPE, "")],
+    ],
+)
+def test_an_archive_cannot_write_outside_its_folder(members):
+    members = [(name.format(here=os.getcwd()), *rest) for name, *rest in members]
+    with pytest.raises(uploads.BadArchiveError):
+        uploads.unpack(archive_of(*members), "job")
+    assert sorted(os.listdir()) == ["job", "upload.tar"]
+
+
+def test_a_file_replaces_a_link_and_is_not_written_through_it():
+    uploads.unpack(
+        archive_of(("f", tarfile.SYMTYPE, "../escaped"), ("f", tarfile.REGTYPE, "")), "job"
+    )
+    assert (Path("escaped").exists(), Path("job/f").is_symlink()) == (False, False)
+
+
+def test_a_piece_may_come_twice_but_never_after_a_gap():
+    sizes = [
+        uploads.receive("file", *piece) for piece in [(0, b"ab"), (0, b"ab"), (5, b"x"), (2, b"c")]
+    ]
+    assert (sizes, Path("file").read_bytes()) == ([2, 2, 2, 3], b"abc")
+
+
+def test_listing_leaves_out_caches_environments_and_pipes():
+    write(
+        {
+            "job/a": "",
+            "job/__pycache__/b": "",
+            "job/env/pyvenv.cfg": "",
+            "job/d/e": "",
+            "data/f": "",
+        }
+    )
+    os.mkfifo("job/pipe")
+    os.symlink("d", "job/latest")
+    os.symlink("../data", "job/data")
+    listed = {entry.name: entry.link for entry in walk("job", skip_caches=True)}
+    assert listed == {"a": None, "d/e": None, "latest": "d"}
+
+
+def test_a_checkpoint_that_is_open_for_writing_is_not_taken():
+    write({"checkpoint/state": "whole"})
+    snapshots = Snapshots("staging")
+    with open("checkpoint/state", "w"):
+        assert snapshots.take("checkpoint") is None
+    assert snapshots.take("checkpoint")
+
+
+def test_a_snapshot_outlives_the_next_save():
+    write({"checkpoint/state": "first"})
+    (entry,) = Snapshots("staging").take("checkpoint")
+    write({"checkpoint/state": "sec"})
+    assert Path(entry.path).read_text() == "first"
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_a_file_that_was_cut_short_is_not_taken(name):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as saved:
+        saved.writestr("data", bytes(100))
+    header = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 100]}}).encode()
+    whole = (
+        buffer.getvalue()
+        if name == "model.pt"
+        else len(header).to_bytes(8, "little") + header + bytes(100)
+    )
+    write({f"whole/{name}": whole, f"cut/{name}": whole[:-30]})
+    assert Snapshots("staging").take("whole")
+    assert Snapshots("staging").take("cut") is None

@@ -1,0 +1,207 @@
+"""Faults that people have met on rented machines, and that a gate can see. Each names its report."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from podguard_entrypoint.facts import GIB, Driver, Gpu, Health, Host, Needs, Rental
+from podguard_entrypoint.probes import amd
+from podguard_entrypoint.probes.workspace import Place, Workspace, read_workspace
+from podguard_entrypoint.report import conclude
+from podguard_entrypoint.rules.health import judge_host
+from podguard_entrypoint.rules.smoke import judge_smoke
+from podguard_entrypoint.rules.workspace import judge_workspace
+from podguard_entrypoint.smoke.steps import Outcome, Step
+from tests.support import binaries, parts, write
+from tests.support.machines import card, environment, gate, torch_files
+
+RENTED = {"RUNPOD_POD_ID": "pod", "RUNPOD_GPU_COUNT": "2", "PODGUARD_STEP_TIMEOUT": "12s"}
+ROOMY = Place("/workspace", False, 100 * GIB, None)
+DOWNLOADS_MODELS = Needs(frozenset({"transformers"}))
+PLAIN_TORCH = Needs(opaque=False)
+
+
+def host_report(*gpus, rental=None, **facts):
+    return conclude(judge_host(Host(gpus, **facts), rental, {}))
+
+
+def smoke_report(name, result, detail="", needs=PLAIN_TORCH):
+    outcomes = [Outcome(Step("elementwise"), "ok"), Outcome(Step(name), result, detail)]
+    return conclude(judge_smoke(outcomes, needs))
+
+
+def advice(workspace, gpus=1):
+    findings = judge_workspace(workspace, DOWNLOADS_MODELS, gpus, rented=True)
+    return " ".join(f"{finding.status}: {finding.message} {finding.fix}" for finding in findings)
+
+
+@pytest.mark.parametrize(
+    ("fault", "word"),
+    [
+        pytest.param("unknown-error", "999", id="worker-comfyui-198,Infinitetalk-18"),
+        pytest.param("ecc", "ECC", id="ai-toolkit-470"),
+        pytest.param("no-memory", "no memory", id="openweights-60"),
+        pytest.param("fabric", "fabric manager", id="huggingface_hub-4134,dstack-2348"),
+        pytest.param("memory-taken", "someone else", id="a-neighbour"),
+        pytest.param("hang", "did not answer", id="a-hanging-driver"),
+    ],
+)
+def test_a_faulty_host_is_blamed(fault, word):
+    verdict = gate("--python", environment("env", {}), env={**card(fault=fault, count=2), **RENTED})
+    assert (verdict.exit_code, word in verdict.text) == (82, True), verdict
+
+
+def test_fewer_gpus_than_were_rented():
+    assert (
+        "2 GPUs were rented"
+        in gate("--python", environment("env", {}), env={**card(), **RENTED}).text
+    )
+
+
+def test_the_driver_floor_comes_from_the_installed_torch():
+    """comfyui-mcp 118 and 107: the image said CUDA 12.8, but held a torch for 13.0."""
+    python = environment("env", torch_files("2.9.1+cu130", "sm_120"))
+    assert gate("--python", python, env=card(120, cuda="12.8")).exit_code == 81
+
+
+def test_a_template_for_the_4090_fails_on_the_5090():
+    """a1111-docker 11."""
+    arguments = ("--python", environment("env", torch_files()), "--static")
+    assert [gate(*arguments, env=card(sm)).exit_code for sm in (89, 120)] == [0, 80]
+
+
+def test_a_binary_on_the_volume_was_built_for_another_card():
+    """llama.cpp 4215."""
+    write({"volume/llama-cli": binaries.cuda_library("sm_75")})
+    Path("volume/llama-cli").chmod(0o755)
+    as_command = gate("--", "volume/llama-cli", env=card(80))
+    assert (as_command.exit_code, "arch=compute_80,code=sm_80" in as_command.text) == (80, True)
+    assert (
+        gate("--python", environment("env", {}), "--require", "./volume", env=card(80)).exit_code
+        == 80
+    )
+
+
+def test_triton_is_tested_for_a_job_that_uses_it():
+    """lorax 237."""
+    error = "RuntimeError: Triton Error [CUDA]: device kernel image is invalid"
+    assert (
+        smoke_report("triton", "error", error, Needs(features=frozenset({"triton"}))).blame
+        == "driver"
+    )
+
+
+def test_ptx_that_is_too_new_blames_the_driver_and_not_the_model():
+    """tenferro-rs 1404."""
+    error = "the provided PTX was compiled with an unsupported toolchain"
+    assert (
+        smoke_report("nvrtc", "error", error, Needs(features=frozenset({"nvrtc"}))).blame
+        == "driver"
+    )
+    assert smoke_report("nvrtc", "error", error).verdict == "warn"
+
+
+def test_another_cudnn_is_the_images_fault():
+    """kohya_ss 1046."""
+    error = "cuDNN version incompatibility: PyTorch was compiled  against (8, 7, 0)"
+    assert smoke_report("convolution", "error", error, Needs()).blame == "image"
+    assert smoke_report("convolution", "error", error).verdict == "warn", "for a job without any"
+
+
+@pytest.mark.heavy
+def test_a_hanging_all_reduce_names_its_cure():
+    """one-click-llms 15."""
+    env = {**card(fault="nccl-hang", count=2), "PODGUARD_STEP_TIMEOUT": "30s"}
+    verdict = gate("--python", parts.cuda_python(), env=env)
+    assert (verdict.exit_code, "Set NCCL_P2P_DISABLE=1" in verdict.text) == (82, True), verdict
+
+
+def test_a_compat_library_on_a_geforce_is_named():
+    """vllm 4940."""
+    driver = Driver((12, 4), "525.147.05", "/usr/local/cuda/compat/libcuda.so.550")
+    report = host_report(error=804, driver=driver)
+    assert (report.blame, "/compat/" in report.findings[0].found) == ("driver", True)
+    assert host_report(error=803, driver=driver).blame == "config"
+    assert host_report(error=803).blame == "host"
+
+
+def test_an_amd_card_whose_memory_is_taken():
+    """vllm-project/router 265. The second card belongs to another container."""
+    node, device = "sys/class/kfd/kfd/topology/nodes", "sys/class/drm/renderD128/device"
+    write(
+        {
+            f"{node}/0/properties": "gfx_target_version 0\n",
+            f"{node}/1/properties": "gfx_target_version 90402\ndrm_render_minor 128\n",
+            f"{node}/2/properties": "gfx_target_version 90010\ndrm_render_minor 129\n",
+            f"{device}/mem_info_vram_total": str(192 * GIB),
+            f"{device}/mem_info_vram_used": str(179 * GIB),
+            **dict.fromkeys(("dev/kfd", "dev/dri/renderD128"), ""),
+        }
+    )
+    (gpu,) = amd.find_gpus({}, ".")
+    assert (gpu.arch, host_report(gpu).blame) == ("gfx942", "host")
+    write({"dev/dri/renderD129": ""})
+    assert [gpu.arch for gpu in amd.find_gpus({"HIP_VISIBLE_DEVICES": "1"}, ".")] == ["gfx90a"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "status"),
+    [
+        ({"health": Health()}, "pass"),
+        ({"memory": 45 * GIB}, "pass"),
+        ({"memory": 24 * GIB, "mig": True}, "fail"),
+        ({"health": Health(remap_failed=True)}, "fail"),
+        ({"health": Health(remap_pending=True)}, "warn"),
+        ({"health": Health(needs_recovery=True)}, "fail"),
+        ({"health": Health(slowed_down=True)}, "warn"),
+        ({"health": Health(fault=15)}, "fail"),
+        ({"health": Health(used_memory=GIB)}, "pass"),
+    ],
+)
+def test_health_signals(gpu, status):
+    report = host_report(Gpu("A40", "sm_86", **{"memory": 48 * GIB, **gpu}), rental=Rental(1, 48))
+    assert report.findings[-1].status == status
+
+
+def test_a_cache_on_the_container_disk():
+    """axolotl 216."""
+    write({"proc/mounts": f"overlay / overlay rw 0 0\nmfs {os.getcwd()} fuse rw 0 0\n"})
+    assert "Set HF_HOME" in advice(read_workspace({}, "."))
+    assert "dies with the pod" not in advice(read_workspace({"HF_HOME": os.getcwd()}, "."))
+
+
+def test_too_little_room_for_a_model():
+    """servereless-runpod-ggml 1."""
+    assert "only 5.0 GiB free" in advice(Workspace(ROOMY, ROOMY._replace(free=5 * GIB)))
+
+
+def test_an_absurd_amount_of_free_space_is_put_to_the_test(monkeypatch):
+    def over_quota(_):
+        raise OSError(122, "Disk quota exceeded")
+
+    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result((1, 1, *[466_126 * 10**9] * 8)))
+    monkeypatch.setattr(os, "fsync", over_quota)
+    assert "Disk quota exceeded" in advice(read_workspace({}))
+    assert os.listdir() == []
+
+
+def test_the_memory_limit_is_the_cgroups():
+    """ComfyUI 15788."""
+    write(
+        {"proc/meminfo": f"MemTotal: {754 << 20} kB\n", "sys/fs/cgroup/memory.max": str(90 * GIB)}
+    )
+    assert "may use 90 GiB" in advice(read_workspace({}, "."))
+
+
+def test_a_small_dev_shm():
+    """workbench-app-devcontainers 444."""
+    assert "--shm-size" in advice(Workspace(ROOMY, ROOMY, shared_memory=64 << 20))
+    assert advice(Workspace(ROOMY, ROOMY, shared_memory=8 * GIB)) == ""
+
+
+def test_an_accelerate_config_for_more_gpus():
+    write({"hf/accelerate/default_config.yaml": "num_machines: 2\r\nnum_processes: 8\r\n"})
+    workspace = read_workspace({"HF_HOME": "hf"})
+    assert "starts 4 processes" in advice(workspace, gpus=2)
+    assert "processes" not in advice(workspace, gpus=4)

@@ -1,0 +1,55 @@
+"""What tests and benchmarks share. It runs on every Python that the entrypoint does."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+GUARD = ROOT / "tests" / "support" / "guard"
+CARD = ROOT / "launcher" / "podguard" / "sim" / "card"
+
+
+def cases(name):
+    return json.loads((ROOT / "tests" / "cases" / f"{name}.json").read_text())
+
+
+def run(*command, env=None, timeout=200, **options):
+    """Run a command to its end. No command of ours may ever show a traceback of its own."""
+    options.setdefault("text", True)
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    done = subprocess.run(
+        [str(word) for word in command],
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        timeout=timeout,
+        **options,
+    )
+    errors = done.stderr if options["text"] else done.stderr.decode(errors="replace")
+    assert not re.search(r'File ".*/(podguard_entrypoint|podguard(?!/sim/card))/', errors), errors
+    return done
+
+
+def eventually(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while True:
+        value = condition()
+        if value:
+            return value
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def write(files, root="."):
+    for name, content in files.items():
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return bool(state.strip()) and not state.strip().startswith(b"Z")

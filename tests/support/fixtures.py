@@ -1,0 +1,62 @@
+"""Fixtures for tests that rent."""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from . import rentals
+
+
+@pytest.fixture
+def cloud(monkeypatch):
+    """Start a simulator. After every test, it must hold no pod but other people's."""
+    with contextlib.ExitStack() as stack:
+        started = []
+
+        def start(**changes):
+            started.append(stack.enter_context(rentals.simulator(**changes)))
+            for name, value in rentals.settings_for(started[-1]).items():
+                monkeypatch.setenv(name, value)
+            return started[-1]
+
+        yield start
+        left = [pod for each in started for pod in each.world.living if "foreign" not in pod.name]
+        assert [pod.name for pod in left] == []
+
+
+@pytest.fixture
+def serve():
+    """Serve `answer(request) -> (status, headers, body)` on loopback, and return its URL."""
+    with contextlib.ExitStack() as stack:
+
+        def start(answer):
+            class Handler(BaseHTTPRequestHandler):
+                def do_GET(self):
+                    self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                    status, headers, body = answer(self)
+                    self.send_response_only(status)
+                    for name, value in {**headers, "Content-Length": len(body)}.items():
+                        self.send_header(name, value)
+                    self.end_headers()
+                    self.wfile.write(body)
+
+                do_POST = do_PUT = do_DELETE = do_GET
+
+            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+            stack.callback(server.shutdown)
+            return f"http://127.0.0.1:{server.server_port}"
+
+        yield start
+
+
+@pytest.fixture
+def webhook(serve):
+    """Return a URL, and the list of what has been posted to it."""
+    posts = []
+    return serve(
+        lambda request: (posts.append(json.loads(request.body)), (200, {}, b"ok"))[1]
+    ), posts

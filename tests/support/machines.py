@@ -1,0 +1,58 @@
+"""Simulated cards, and Python environments that only claim to hold a torch."""
+
+import json
+import os
+import sys
+import venv
+from pathlib import Path
+
+from . import CARD, run, write
+
+UP_TO_HOPPER = "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"
+ENTRYPOINT = (sys.executable, "-m", "podguard_entrypoint")
+
+
+def card(sm=86, name="NVIDIA A40", **settings):
+    """Return the variables that put a simulated card under any Python."""
+    described = {"sm": sm, "name": name, "vram_gb": 48, "count": 1, "cuda": "13.0", **settings}
+    described.setdefault("targets", UP_TO_HOPPER.split())
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(CARD)]))
+    return {"SIMCARD": json.dumps(described), "PYTHONPATH": path}
+
+
+def torch_files(version="2.4.1+cu124", targets=UP_TO_HOPPER):
+    variant = version.partition("+")[2]
+    cuda = f"{variant[2:-1]}.{variant[-1]}" if variant.startswith("cu") else None
+    hip = variant[4:] if variant.startswith("rocm") else None
+    flags = ";".join(
+        f"-gencode;arch=compute_{t.partition('_')[2]},code={t}" for t in targets.split()
+    )
+    return {
+        "torch/__init__.py": "raise ImportError('this torch is only for reading')",
+        "torch/version.py": f"__version__ = {version!r}\ncuda: Optional[str] = {cuda!r}\nhip = {hip!r}\n",
+        "torch/include/ATen/cuda/CUDAConfig.h": f'#define NVCC_FLAGS_EXTRA "{flags}"\n',
+    }
+
+
+def environment(folder, files):
+    """Make a virtual environment with these files in its site-packages, and return its Python."""
+    venv.create(folder, symlinks=True)
+    write(files, next(Path(folder).glob("lib/*/site-packages")))
+    return Path(folder).absolute() / "bin" / "python"
+
+
+class Verdict:
+    def __init__(self, done):
+        self.exit_code = done.returncode
+        self.json = json.loads(done.stdout or done.stderr.splitlines()[0])
+        self.text = json.dumps(self.json["findings"])
+
+    def with_status(self, status):
+        return [finding for finding in self.json["findings"] if finding["status"] == status]
+
+    def __repr__(self):
+        return json.dumps(self.json["findings"], indent=1)
+
+
+def gate(*arguments, env=None, before=()):
+    return Verdict(run(*before, *ENTRYPOINT, "--json", *arguments, env=env))

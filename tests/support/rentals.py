@@ -1,0 +1,90 @@
+"""The command line against a simulator in this process, reached by a provider's ordinary settings."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from podguard.sim import scenario
+from podguard.sim.server import Simulator
+from podguard.sim.world import ACCOUNT_KEY
+
+from . import eventually, run, write
+
+PODGUARD = (sys.executable, "-m", "podguard")
+A40, BLACKWELL, RTX_4090 = "NVIDIA A40", "NVIDIA RTX PRO 4000 Blackwell", "NVIDIA GeForce RTX 4090"
+# Without a torch the gate runs a PTX kernel, and a whole run takes a second or two.
+QUICK = {
+    "gpus": (scenario.Gpu(A40, 0.44), scenario.Gpu(RTX_4090, 0.89)),
+    "images": (scenario.Image(),),
+    "boot_seconds": 0.05,
+    "listing_lag_seconds": 0,
+    "calls_per_minute": 100_000,
+    "call_gap_scale": 0,
+}
+
+
+def podguard(*arguments, **options):
+    return run(*PODGUARD, *arguments, **options)
+
+
+def podguard_json(*arguments, **options):
+    done = podguard(*arguments, "--json", **options)
+    assert done.stdout, done.stderr
+    return json.loads(done.stdout)
+
+
+def simulator(**changes):
+    return Simulator(dataclasses.replace(scenario.Scenario(), **{**QUICK, **changes}))
+
+
+def settings_for(simulator):
+    return {
+        "PODGUARD_PROVIDER": simulator.world.scenario.provider,
+        "PODGUARD_IMAGE": f"127.0.0.1:{simulator.server_port}/example/job:1",
+        "PODGUARD_RUNPOD_PROXY_URL": simulator.proxy_url,
+        **dict.fromkeys(("RUNPOD_API_BASE_URL", "VAST_URL"), simulator.url),
+        **dict.fromkeys(("RUNPOD_API_KEY", "VAST_API_KEY"), ACCOUNT_KEY),
+    }
+
+
+def run_job(source, *options, **more):
+    """Run a script to its end. The result carries the run's report."""
+    write({"job.py": source})
+    done = podguard("run", "job.py", "--report", "../report.json", *options, **more)
+    path = Path("../report.json")
+    done.report = json.loads(path.read_text()) if path.exists() else None
+    return done
+
+
+def start_job(source, *options):
+    """Start a script that prints `ready`, and return the command and the run's id once it has."""
+    write({"job.py": source})
+    command = [*PODGUARD, "run", "job.py", *map(str, options)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert process.stdout.readline() == "ready\n", process.communicate()
+    return process, podguard_json("ps")["runs"][0]["id"]
+
+
+def wait_for(path):
+    """Return a line of Python that waits until a test makes this file."""
+    return f"import os, time\nwhile not os.path.exists({str(Path(path).absolute())!r}): time.sleep(0.02)\n"
+
+
+def results():
+    files = (path for path in Path("outputs").glob("*/**/*") if path.is_file())
+    return {"/".join(path.parts[2:]): path.read_bytes() for path in files}
+
+
+def supervisor_of(run_id):
+    def find():
+        listing = subprocess.run(
+            ["ps", "-axww", "-o", "pid=,args="], capture_output=True, text=True
+        )
+        lines = listing.stdout.splitlines()
+        return next(
+            (int(line.split()[0]) for line in lines if f"supervisor {run_id}" in line), None
+        )
+
+    return eventually(find)
