@@ -159,7 +159,7 @@ class Workflow:
                 with contextlib.suppress(OSError):
                     marker = {"format": 1, "attempt": job.attempt, "exit_code": exit_code}
                     storage.save(self._marker, marker)
-                state.update(ending=Ending.FINISHED)
+                state.update(ending=Ending.FINISHED, exit_code=exit_code)
         process.drain()
         return exit_code
 

@@ -94,6 +94,8 @@ class Attempt:
     message: str = ""
     collected: bool = False
     keep_until: float | None = None
+    probably_outbid: bool = False
+    """Whether the pod was stopped under our eyes, so that waiting for its host is not worth it."""
     may_revive: bool = True
     """Whether to start the pod if it is found stopped: once unasked, and again on `attach`."""
 

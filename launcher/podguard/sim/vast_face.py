@@ -174,11 +174,11 @@ class VastFace:
             return _error(404, "no_such_instance")
         action = "delete" if request.method == "DELETE" else request.json["state"]
         refusal = {"delete": "delete-fails", "stopped": "stop-refused", "running": "start-refused"}
-        if world.strikes(refusal[action]):
+        if world.strikes(refusal[action]) or (action == "running" and pod.was_outbid):
             return _error(200, "unavailable", "Required resources are currently unavailable")
         if action == "stopped":
             pod.stop(caller)
-        elif action == "running" and pod.state == "stopped" and not pod.was_outbid:
+        elif action == "running" and pod.state == "stopped":
             pod.restart(wipe=False)
         elif action == "delete" and not world.strikes("delete-ignored"):
             world.delete(pod, caller)

@@ -14,6 +14,7 @@ from .pod import Machine, Pod
 from .scenario import POD_FAULTS, Fault, Scenario
 
 ACCOUNT_KEY = "simulated-account-key"
+_OUTBID_FOR = 20
 
 
 class Call(NamedTuple):
@@ -111,16 +112,16 @@ class World:
         at = self._struck.get(key)
         if at is not None and now >= at:
             self._struck[key] = None
-            self._strike(fault.kind, pod, now)
+            self.strike(fault.kind, pod)
 
-    def _strike(self, kind: str, pod: Pod, now: float) -> None:
+    def strike(self, kind: str, pod: Pod) -> None:
         if kind == "pod-lost":
             self.delete(pod, "fault")
         elif kind.startswith("restart"):
             pod.restart(wipe=kind == "restart-wiped" and not pod.keeps_disk_when_stopped)
         else:
             pod.stop("fault")
-            pod.was_outbid, pod.start_at = kind == "outbid", now + 20 * self.scenario.boot_seconds
+            pod.was_outbid, pod.start_at = kind == "outbid", time.time() + _OUTBID_FOR
 
 
 def _has_printed(pod: Pod, text: str) -> bool:

@@ -15,6 +15,8 @@ from .silence import HoldError
 
 _FAULTY_FOR = 24 * 3600
 _TRIES_WITH_A_BAD_KEY = 4
+_TRIES_WHEN_OUTBID = 4
+_CUT_SHORT = (None, Reason.LOST, Reason.OUTBID)
 
 
 def delete(context: Context, attempt: Attempt) -> None:
@@ -74,14 +76,16 @@ def revive(context: Context, attempt: Attempt) -> None:
     if attempt.phase is Phase.STOPPED and attempt.may_revive:
         attempt.may_revive = False
         context.move(attempt, Phase.REVIVING)
-        context.say("reviving", "The pod is stopped; starting it to fetch the results.")
+        context.say("reviving", "The pod is stopped; trying to start it, to fetch what it holds.")
     if attempt.phase is Phase.REVIVING:
         _start(context, attempt)
     if attempt.phase is not Phase.STOPPED:
         return None
-    if attempt.reason in (None, Reason.LOST, Reason.OUTBID) and context.run.spec.may_start_over:
-        reason = Reason.OUTBID if attempt.offer.bid else Reason.LOST
-        return context.give_up(attempt, reason, "The pod cannot be reached or started again.")
+    has_finished = attempt.job_exit_code is not None and attempt.reason in (None, Reason.FINISHED)
+    if context.run.spec.may_start_over and attempt.reason in _CUT_SHORT and not has_finished:
+        if attempt.offer.bid:
+            return context.give_up(attempt, Reason.OUTBID, "The pod was outbid.")
+        return context.give_up(attempt, Reason.LOST, "The pod cannot be reached or started again.")
     at_limit = attempt.reason in (Reason.TIMEOUT, Reason.BUDGET)
     message = f"Pod {attempt.pod} is stopped and holds the results. Its disk goes on billing."
     raise HoldError(Conclusion("uncollected", EXIT_LIMIT if at_limit else EXIT_NO_POD, message))
@@ -91,7 +95,8 @@ def _start(context: Context, attempt: Attempt) -> None:
     provider, pod, limits = context.provider, str(attempt.pod), context.run.spec.limits
     channel, cancellation = Channel(context.run, attempt), context.cancellation
     context.doing("Starting the pod")
-    for _ in _tries(context, max(context.patience.revive, limits.wait)):
+    patience = context.patience.port if attempt.probably_outbid else context.patience.revive
+    for number in _tries(context, max(patience, limits.wait)):
         with contextlib.suppress(UnreachableError):
             channel.call("status")
             attempt.billing_since = attempt.billing_since or context.clock.now()
@@ -108,6 +113,8 @@ def _start(context: Context, attempt: Attempt) -> None:
             attempt.billing_since = attempt.billing_since or context.clock.now()
         except ProviderError as error:
             context.doing(f"Waiting for the pod's host: {error}")
+            if attempt.probably_outbid and number >= _TRIES_WHEN_OUTBID:
+                break
     return context.move(attempt, Phase.STOPPING)
 
 

@@ -80,22 +80,22 @@ class Silence:
         return f"The pod is gone.{kept}"
 
     def _stopped(self) -> None:
+        """A stopped pod may hold a finished job, so it is started again to find out."""
         context, attempt = self._context, self._attempt
         attempt.stop_meter(context.clock.now())
-        if not attempt.job_started or (context.run.spec.may_start_over and self._was_unfinished()):
-            if attempt.offer.bid:
-                context.give_up(attempt, Reason.OUTBID, "The pod was outbid.")
-            else:
-                context.give_up(attempt, Reason.LOST, "The pod was stopped.")
-        else:
+        if attempt.job_started:
+            attempt.probably_outbid = bool(attempt.offer.bid) and self._was_just_running()
             context.move(attempt, Phase.STOPPED)
+        elif attempt.offer.bid:
+            context.give_up(attempt, Reason.OUTBID, "The pod was outbid.")
+        else:
+            context.give_up(attempt, Reason.LOST, "The pod was stopped.")
 
-    def _was_unfinished(self) -> bool:
-        """If nobody was watching, the job may have finished and its pod then stopped itself."""
-        context = self._context
+    def _was_just_running(self) -> bool:
+        context, attempt = self._context, self._attempt
         gap = context.clock.now() - (self._heard_at or 0)
         closely = min(context.patience.glance, context.run.spec.limits.linger)
-        return self._attempt.reason is None and gap < closely
+        return attempt.reason is None and attempt.job_exit_code is None and gap < closely
 
     def _still_there(self, pod: Pod) -> None:
         context, attempt, patience = self._context, self._attempt, self._context.patience

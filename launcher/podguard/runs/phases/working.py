@@ -97,6 +97,9 @@ class _Worker:
     def respond(self, status: dict[str, Any]) -> None:
         context, attempt, phase = self._context, self._attempt, status["phase"]
         self._note_start(status)
+        if status["ending"] == protocol.Ending.FINISHED and attempt.job_exit_code is None:
+            attempt.job_exit_code = status["exit_code"]  # before the rest of the output has come
+            context.save()
         if phase == protocol.Phase.ENDED:
             if status["drained"]:
                 outcomes.record_ending(context, attempt, status)

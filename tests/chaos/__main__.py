@@ -1,0 +1,43 @@
+import argparse
+import multiprocessing
+import os
+import runpy
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from tests.support import GUARD
+
+from .harness import play
+from .schedules import draw
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos")
+    parser.add_argument("count", type=int)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=4 * (os.cpu_count() or 1))
+    options = parser.parse_args()
+    os.environ["PYTHONPATH"] = str(GUARD)
+    runpy.run_path(str(GUARD / "sitecustomize.py"))
+    seeds = range(options.first, options.first + options.count)
+    began, totals = time.monotonic(), Counter()
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for seed, (complaints, figures) in zip(
+            seeds, pool.map(play, map(draw, seeds)), strict=True
+        ):
+            totals.update(
+                figures, schedules=1, failed=bool(complaints), must_finish=draw(seed).must_finish
+            )
+            if complaints:
+                print(f"seed {seed}: {'; '.join(complaints)}\n  {draw(seed)}", flush=True)
+    print(
+        ", ".join(f"{name} {count}" for name, count in totals.items()),
+        f"in {time.monotonic() - began:.0f} s",
+    )
+    sys.exit(bool(totals["failed"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,199 @@
+"""Plays one schedule and judges it."""
+
+import multiprocessing
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from podguard.sim.pod import Pod
+from podguard.sim.scenario import Gpu, Host
+from podguard.sim.world import ACCOUNT_KEY
+from tests.support import write
+from tests.support.rentals import A40, RTX_4090, settings_for, simulator
+
+from . import launcher
+
+JOB = """\
+import glob, os, time
+diary, pod = os.environ["DIARY"], os.environ.get("RUNPOD_POD_ID") or os.environ["CONTAINER_ID"]
+def note(*words):
+    with open(f"{diary}/diary", "a") as file:
+        print(*words, file=file)
+note("saw", ascii([*os.environ.values(), *(open(name).read() for name in glob.glob("*.txt"))]))
+note("started", pod)
+while not os.path.exists(f"{diary}/go-{pod}"):
+    time.sleep(0.02)
+print("".join(f"{n}\\n" for n in range(3000)), end="")
+with open("result", "wb") as file:
+    file.write(bytes(range(256)) * 3000)
+note("finished", pod)
+"""
+_MOST_SUPERVISORS = 12
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["tests.chaos.launcher"])
+
+
+def play(schedule, safeguard=None, patience=150):
+    """Return what went wrong, which should be nothing, and some figures."""
+    hosts = (Host(fault=schedule.bad_host),) if schedule.bad_host else (Host(), Host())
+    scenario = {
+        "provider": schedule.provider,
+        "gpus": (Gpu(A40, 0.4, hosts=hosts), Gpu(RTX_4090, 0.9), Gpu("NVIDIA L40S", 1.0)),
+        "listing_lag_seconds": schedule.listing_lag,
+        "page_size": 1,
+        "boot_seconds": 0.1,
+        "balance": 0.01 if schedule.broke else 100,
+    }
+    with tempfile.TemporaryDirectory() as folder, simulator(**scenario) as cloud:
+        game = _Game(schedule, safeguard, Path(folder), cloud, time.monotonic() + patience)
+        return game.play(), {
+            "kills": game.kills,
+            "pods": len(cloud.world.pods) - 1,
+            "finished": game.has_finished,
+        }
+
+
+def _knows_of_the_finish(pod):
+    """A container that dies between the job's last line and its exit has not run it to its end."""
+    return pod.state == "running" and any(pod.workspace.glob(".podguard/*/finished.json"))
+
+
+class _Game:
+    def __init__(self, schedule, safeguard, folder, cloud, deadline):
+        self.schedule, self.folder, self.world, self.deadline = (
+            schedule,
+            folder,
+            cloud.world,
+            deadline,
+        )
+        env = {**settings_for(cloud), "PODGUARD_HOME": str(folder / "state"), "HOME": str(folder)}
+        self.setting = (folder, env, safeguard)
+        self.midway, self.afterwards = list(schedule.midway), schedule.afterwards
+        self.met, self.kills, self.process = set(), 0, None
+
+    @property
+    def diary(self):
+        return [line.split(" ", 1) for line in (self.folder / "diary").read_text().split("\n")[:-1]]
+
+    @property
+    def has_finished(self):
+        return any(what == "finished" for what, _ in self.diary)
+
+    def play(self):
+        schedule, world = self.schedule, self.world
+        secret = {"project/notes.txt": ACCOUNT_KEY, "variables": f"TOKEN={ACCOUNT_KEY}"}
+        write({"project/job.py": JOB, "diary": "", **secret}, self.folder)
+        foreign = self._add_foreign_pod()
+        self._run(launcher.plan, self._arguments())
+        world.faults = list(schedule.faults)
+        kills = list(schedule.kills)
+        for _ in range(_MOST_SUPERVISORS):
+            if self._run(launcher.supervise, kills.pop(0) if kills else None) == 0:
+                if self._state() == "ended":
+                    break
+            else:
+                self.kills += 1
+                self._wait(schedule.downtime)
+        complaints = ["the run never ended"] if self._state() != "ended" else []
+        complaints += [f"pod {pod.name} leaked" for pod in world.living if pod is not foreign]
+        world.faults = []
+        self._run(launcher.tidy_up)
+        if foreign.state != "starting" or any(
+            f"/{foreign.id}" in call.target for call in world.calls
+        ):
+            complaints.append("a foreign pod was touched")
+        return complaints + self._judge_job() + self._judge_secrecy()
+
+    def _arguments(self):
+        schedule = self.schedule
+        never_answers = schedule.bad_host in ("never-starts", "port-closed")
+        return [
+            *("job.py", "--env", f"DIARY={self.folder}", "--env-file", "../variables"),
+            *(
+                "--max-attempts",
+                "15",
+                "--linger",
+                "2s",
+                "--boot-timeout",
+                "4s" if never_answers else "9m",
+            ),
+            *["--restartable"] * schedule.restartable,
+            *["--spot"] * schedule.spot,
+        ]
+
+    def _add_foreign_pod(self):
+        """It bears the name that another machine would give the same run."""
+        world = self.world
+        name, root = f"podguard-{launcher.RUN_ID}-1-foreign", world.root / "foreign"
+        machine = replace(world.machines[0], number=0)
+        pod = Pod("400000", name, machine, 1, 0, "other", None, [], {}, [], 9, root, None, "/w", {})
+        with world.lock:
+            world.add(pod)
+        pod.visible_from = 0
+        return pod
+
+    def _run(self, function, *arguments):
+        self.process = _processes.Process(target=function, args=(*self.setting, *arguments))
+        self.process.start()
+        while self.process.exitcode is None:
+            self._wait(0)
+            if time.monotonic() > self.deadline and function is launcher.supervise:
+                self.process.kill()
+        return self.process.exitcode
+
+    def _wait(self, seconds):
+        until = time.monotonic() + seconds
+        while True:
+            time.sleep(0.02)
+            with self.world.lock:
+                self._meddle()
+            if time.monotonic() >= min(until, self.deadline):
+                return
+
+    def _meddle(self):
+        for what, pod_id in self.diary:
+            pod = self.world.pods.get(pod_id)
+            if what == "started" and pod_id not in self.met:
+                self.met.add(pod_id)
+                event = self.midway.pop(0) if self.midway else ""
+                if event == "launcher-dies":
+                    self.process.kill()
+                elif event and pod.state == "running":
+                    self.world.strike(event, pod)
+                (self.folder / f"go-{pod_id}").touch()
+            elif what == "finished" and self.afterwards and _knows_of_the_finish(pod):
+                self.world.strike(self.afterwards, pod)
+                self.afterwards = ""
+
+    def _state(self):
+        with closing(sqlite3.connect(self.folder / "state" / "runs.db")) as database:
+            return database.execute("SELECT state FROM runs").fetchone()[0]
+
+    def _judge_job(self):
+        events = [what for what, _ in self.diary if what != "saw"]
+        if not self.has_finished:
+            return ["the job could have finished, but did not"] * self.schedule.must_finish
+        complaints = []
+        if events[-1] != "finished" or events.count("finished") > 1:
+            complaints.append("a finished job ran again")
+        if events.count("started") > 1 and not self.schedule.restartable:
+            complaints.append("a job that may not start over ran again")
+        result = self.folder / "project" / "outputs" / launcher.RUN_ID / "result"
+        if not result.exists() or result.read_bytes() != bytes(range(256)) * 3000:
+            complaints.append("the result was lost")
+        return complaints
+
+    def _judge_secrecy(self):
+        files = [
+            self.folder / "diary",
+            self.folder / "launcher.log",
+            *self.folder.glob("state/**/*"),
+        ]
+        places = {path.name: path.read_bytes() for path in files if path.is_file()}
+        places["a request"] = repr([(call.target, call.body) for call in self.world.calls]).encode()
+        return [
+            f"the key is in {name}" for name, data in places.items() if ACCOUNT_KEY.encode() in data
+        ]

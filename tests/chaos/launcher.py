@@ -1,0 +1,73 @@
+"""The launcher's side, in processes of its own, with its waits shortened and a kill at one step."""
+
+import os
+import signal
+import sys
+import threading
+
+from podguard import transport
+from podguard.cli.run import COMMAND, run
+from podguard.cli.run_options import request_of
+from podguard.clock import Clock, Patience
+from podguard.runs import ownership, preparing, supervisor
+from podguard.runs.store import Store
+from podguard.runs.sweep import sweep
+
+from .safeguards import switch_off
+
+RUN_ID = "c4a05000"
+PATIENCE = Patience().scaled(0.025)
+
+
+def plan(folder, env, safeguard, arguments):
+    _enter(folder, env, safeguard)
+    context = run.make_context("run", list(arguments))
+    store = Store()
+    request = request_of(context.params, context.meta[COMMAND])
+    preparing.commit(preparing.plan(request, store), store, RUN_ID)
+
+
+def supervise(folder, env, safeguard, kill_at):
+    """Be the supervisor that `attach` would start."""
+    _enter(folder, env, safeguard)
+    ownership.reopen(Store(), RUN_ID)
+    _count_steps(kill_at)
+    supervisor.supervise(RUN_ID, Clock(), PATIENCE)
+
+
+def tidy_up(folder, env, safeguard):
+    _enter(folder, env, safeguard)
+    list(sweep(Store(), Clock(), PATIENCE))
+
+
+def _enter(folder, env, safeguard):
+    os.chdir(folder / "project")
+    os.environ.update(env)
+    sys.stdout = sys.stderr = (folder / "launcher.log").open("a", buffering=1)
+    switch_off(safeguard)
+
+
+def _count_steps(kill_at):
+    """A step is the moment before or after a write to the store, or a request that acts."""
+    steps = 0
+
+    def step():
+        nonlocal steps
+        steps += threading.current_thread() is threading.main_thread()
+        if steps == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def counted(function, counts=lambda *_: True):
+        def wrapper(*arguments, **options):
+            if not counts(*arguments):
+                return function(*arguments, **options)
+            step()
+            try:
+                return function(*arguments, **options)
+            finally:
+                step()
+
+        return wrapper
+
+    Store.save = counted(Store.save)
+    transport.request = counted(transport.request, lambda _, url: not url.endswith("/status"))

@@ -1,0 +1,117 @@
+"""Each safeguard, a way to switch it off from outside, and a schedule that then goes wrong."""
+
+import contextlib
+from unittest import mock
+
+from podguard.providers.errors import UnclearCreateError
+from podguard.runs.records import Phase
+from podguard.sim.scenario import Fault
+
+from .schedules import Schedule
+
+
+def _repeat_blindly(original):
+    def create(*arguments):
+        with contextlib.suppress(UnclearCreateError):
+            return original(*arguments)
+        return original(*arguments)
+
+    return create
+
+
+def _believe_the_first_delete(original):
+    def delete(self, pod):
+        self.get = lambda *_, **__: None
+        return original(self, pod)
+
+    return delete
+
+
+def _sweep_by_prefix(original):
+    def sweep(self, runs):
+        ours = (pod for pod in self._provider.pods() if pod.name.startswith("podguard-"))
+        return [self._delete(pod.id, "") for pod in ours]
+
+    return sweep
+
+
+def _forget_the_finish(original):
+    def recover(context, attempt, status):
+        original(
+            context, attempt, {**status, "ending": "interrupted"} if status["boots"] > 1 else status
+        )
+
+    return recover
+
+
+def _always(value):
+    return lambda _: lambda *_, **__: value
+
+
+_LATE = Schedule(faults=(Fault("create-late", delay=2.5),))
+_UNWATCHED = Schedule(midway=("launcher-dies",), downtime=4)
+# name: (what to replace, its replacement given the original, the schedule, the expected complaint)
+SAFEGUARDS = {
+    "intent before create": (
+        "podguard.runs.phases.creating.record_intent",
+        _always(None),
+        Schedule(kills=(4,)),
+        "leaked",
+    ),
+    "no blind retry": (
+        "podguard.providers.api.Api.create",
+        _repeat_blindly,
+        Schedule(faults=(Fault("create-500"),)),
+        "leaked",
+    ),
+    "late twins": ("podguard.runs.twins.delete_any", _always(None), _LATE, "leaked"),
+    "confirmed delete": (
+        "podguard.providers.runpod.provider.RunPod.delete",
+        _believe_the_first_delete,
+        Schedule(faults=(Fault("delete-ignored"),)),
+        "leaked",
+    ),
+    "doubt of an early 404": (
+        "podguard.runs.context.Context.absence_is_certain",
+        _always(True),
+        Schedule(bad_host="never-starts", listing_lag=1.2),
+        "leaked",
+    ),
+    "boot deadline": (
+        "podguard.runs.phases.booting._is_overdue",
+        _always(False),
+        Schedule(bad_host="never-starts"),
+        "never ended",
+    ),
+    "finished marker": (
+        "podguard.runs.outcomes.record_ending",
+        _forget_the_finish,
+        Schedule(midway=("launcher-dies",), downtime=1.5, afterwards="restart"),
+        "ran again",
+    ),
+    "a stopped pod may have finished": (
+        "podguard.runs.phases.ending._start",
+        lambda _: lambda context, attempt: context.move(attempt, Phase.STOPPED),
+        _UNWATCHED,
+        "ran again",
+    ),
+    "collect before delete": (
+        "podguard.runs.phases.STEPS",
+        lambda steps: steps.update({Phase.COLLECTING: steps[Phase.DELETING]}) or steps,
+        Schedule(),
+        "lost",
+    ),
+    "only our own pods": (
+        "podguard.runs.sweep._Sweeper.sweep",
+        _sweep_by_prefix,
+        Schedule(),
+        "foreign",
+    ),
+    "keys by value": ("podguard.providers.keys.all_known", _always(frozenset()), Schedule(), "key"),
+}
+
+
+def switch_off(name):
+    if name:
+        target, replace, *_ = SAFEGUARDS[name]
+        mock.patch(target, replace(mock.patch(target).get_original()[0])).start()

@@ -1,0 +1,90 @@
+"""What goes wrong in one run, drawn from a seed."""
+
+import random
+from dataclasses import dataclass
+
+from podguard.sim.scenario import Fault
+
+STEPS = 64  # a run without faults takes about 45
+_PASSING = {
+    "both": [
+        *("create-500", "create-timeout", "create-late", "create-fails", "no-capacity"),
+        *(
+            "rate-limit",
+            "outage",
+            "delete-fails",
+            "delete-ignored",
+            "stop-refused",
+            "start-refused",
+        ),
+    ],
+    "runpod": ["proxy-404", "proxy-502", "proxy-524", "proxy-cut"],
+    "vast": ["bid-left-behind", "deprecated"],
+}
+_BAD_HOSTS = ["never-starts", "port-closed", "restart-loop", "ecc", "wrong-results"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    provider: str = "runpod"
+    kills: tuple[int, ...] = ()
+    """For each supervisor in turn, the step at which it is killed."""
+    downtime: float = 0
+    faults: tuple[Fault, ...] = ()
+    bad_host: str = ""
+    """The fault of the only host of the cheapest model, which is therefore offered again."""
+    midway: tuple[str, ...] = ()
+    """What befalls each pod in turn while its job runs."""
+    afterwards: str = ""
+    """What befalls the pod once its job has finished."""
+    listing_lag: float = 0
+    restartable: bool = True
+    spot: bool = False
+    broke: bool = False
+
+    @property
+    def must_finish(self):
+        has_bad_key = any(fault.kind == "expired-key" for fault in self.faults)
+        is_killed = not self.restartable and set(self.midway) - {"launcher-dies"}
+        return not (self.broke or has_bad_key or is_killed)
+
+
+def draw(seed):
+    chance = random.Random(seed)
+    provider = chance.choice(["runpod", "runpod", "vast"])
+    spot = provider == "vast" and chance.random() < 0.6
+    kinds = chance.sample(_PASSING["both"] + _PASSING[provider], chance.randint(0, 4))
+    creates = [kind for kind in kinds if kind.startswith("create")]
+    faults = [_fault(kind, chance) for kind in kinds if kind not in creates[2:]]
+    if chance.random() < 0.05:
+        faults.append(Fault("expired-key", times=chance.randint(1, 12), skip=chance.randint(0, 8)))
+    events = [
+        "restart",
+        "restart-wiped",
+        "pod-lost",
+        "pod-stopped",
+        "launcher-dies",
+        *["outbid"] * 3 * spot,
+    ]
+    later_kills = (chance.randint(1, STEPS) for _ in range(chance.choice([0, 0, 1, 2])))
+    return Schedule(
+        provider=provider,
+        kills=(seed % STEPS + 1, *later_kills),
+        downtime=chance.choice([0, 0, 0.5, 3]),
+        faults=tuple(faults),
+        bad_host=chance.choice(_BAD_HOSTS) if chance.random() < 0.2 else "",
+        midway=tuple(chance.choice(events) for _ in range(chance.choice([0, 0, 0, 1, 1, 2]))),
+        afterwards=chance.choice(["", "", "restart", "restart-wiped", "pod-stopped"]),
+        listing_lag=chance.choice([0, 0.6]),
+        restartable=spot or chance.random() < 0.7,
+        spot=spot,
+        broke=chance.random() < 0.02,
+    )
+
+
+def _fault(kind, chance):
+    if kind.startswith(("create", "no-capacity", "bid")):
+        return Fault(kind, delay=2.5)
+    if kind.startswith("proxy"):
+        return Fault(kind, times=chance.randint(1, 4), skip=chance.randint(0, 16))
+    return Fault(kind, times=chance.randint(1, 6), skip=chance.randint(0, 1 if "-" in kind else 6))

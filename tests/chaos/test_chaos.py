@@ -1,0 +1,19 @@
+"""A quick set of chaos schedules, and proof that the judge notices each missing safeguard."""
+
+import pytest
+
+from .harness import play
+from .safeguards import SAFEGUARDS
+from .schedules import draw
+
+
+@pytest.mark.parametrize("seed", range(0, 60, 5))
+def test_a_schedule_breaks_no_promise(seed):
+    assert play(draw(seed))[0] == []
+
+
+@pytest.mark.parametrize("safeguard", SAFEGUARDS)
+def test_each_safeguard_is_needed(safeguard):
+    *_, schedule, complaint = SAFEGUARDS[safeguard]
+    assert play(schedule)[0] == []
+    assert complaint in " ".join(play(schedule, safeguard, 12 if "never" in complaint else 100)[0])

@@ -1,0 +1,205 @@
+"""The project's files, its pins, the choice of offers, and the table of next steps."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from podguard import pins
+from podguard.planning import decision, ranking
+from podguard.planning.lessons import Lessons
+from podguard.planning.names import is_named
+from podguard.project import selection, setup, variables
+from podguard.providers.base import Offer, Terms
+from podguard.runs.preparing import unplanned
+from podguard.runs.records import Attempt, Reason
+from podguard.runs.spec import Limits, Results, Software, Wish
+from podguard.sim.scenario import cards
+from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.facts import Build, build_to_json
+from podguard_entrypoint.tables import gpus, torch_builds
+from tests.support import write
+
+KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\n" + "A" * 70
+INSTALLED = torch_builds.lookup("2.4.1+cu124", "linux-x86_64")
+
+
+def offer(name, price=1.0, **more):
+    card = cards()[name]
+    return Offer(name, name, f"sm_{card['sm']}", card["vram_gb"], price, card["nickname"], **more)
+
+
+def selected(*includes, root="."):
+    return set(selection.select(Path(root).resolve(), includes).files)
+
+
+def test_ignore_files_rule_their_folders_and_secrets_stay_at_home():
+    write(
+        {
+            ".git/HEAD": "",
+            ".gitignore": "\ufeff*.log\r\ndata/\r\n",
+            ".podguardignore": "!keep.log\nnotes",
+            "sub/.gitignore": "!also.log\n/local",
+            **dict.fromkeys(
+                ["a.py", "a.log", "keep.log", "notes", "data/x", "sub/also.log", "sub/b.log"], ""
+            ),
+            **dict.fromkeys(
+                ["sub/local", "local", ".env", "sub/.env.prod", ".env.example", "v/pyvenv.cfg"], ""
+            ),
+            "deploy/server": KEY,
+        }
+    )
+    always = {".gitignore", ".podguardignore", "sub/.gitignore", ".env.example"}
+    assert selected() - always == {"a.py", "keep.log", "sub/also.log", "local"}
+    assert selected("data", ".env", "deploy") - selected() == {"data/x", ".env"}
+    assert selected(root="sub") == {".gitignore", "also.log"}
+
+
+def test_an_upload_beyond_the_limit_is_refused():
+    with open("huge", "wb") as file:
+        file.truncate(selection.MAX_BYTES + 1)
+    with pytest.raises(UsageError, match="5 GB"):
+        selected()
+
+
+def test_a_home_folder_is_never_uploaded_whole():
+    write({"job.py": "", "diary": ""}, Path.home())
+    assert selected(str(Path.home() / "job.py"), root=Path.home()) == {"job.py"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_env_file_is_read_as_people_save_it(encoding):
+    text = "# note\r\nexport A=\"two\r\nlines\"\r\nB = '$x # y' # note\r\n\r\nC=é#1\r\nD=\r\n"
+    write({"env": text.encode(encoding)})
+    assert variables.gather(["env"], ["E=a=b"]) == {
+        "A": "two\nlines",
+        "B": "$x # y",
+        "C": "é#1",
+        "D": "",
+        "E": "a=b",
+    }
+
+
+@pytest.mark.parametrize(
+    ("files", "command"),
+    [
+        ({"requirements.txt": "# nothing"}, None),
+        (
+            {"requirements.txt": "a", "jobs/requirements.txt": "b"},
+            "pip install -r jobs/requirements.txt",
+        ),
+        ({"pyproject.toml": "[project]\ndependencies = ['a>=1']"}, "pip install 'a>=1'"),
+        ({"pyproject.toml": "[build-system]\n[project]\nname = 'p'"}, "pip install -e"),
+        ({"pyproject.toml": "[tool.ruff]"}, None),
+        ({"pyproject.toml": "", "uv.lock": ""}, "uv sync --frozen"),
+    ],
+)
+def test_the_default_setup(files, command):
+    write(files)
+    chosen = setup.default("jobs/train.py", {name: Path(name) for name in files})
+    assert chosen is None if command is None else command in chosen.command
+
+
+@pytest.mark.parametrize(
+    ("text", "torch"),
+    [
+        ("numpy\ntorchmetrics==1.0\n# torch==1.13.1", "unchanged"),
+        ("torch", "unchanged"),
+        ("torch>=2.1,<2.5", "unchanged"),
+        ("torch==2.4.1", "unchanged"),
+        ("torch == 2.7.1 ; python_version > '3'", "2.7.1+cu126"),
+        ("torch>=2.7", "2.14.1+cu130"),
+        ("--index-url https://download.pytorch.org/whl/cu128\ntorch~=2.8.0", "2.8.0+cu128"),
+        ("pip install 'torch==2.9.1+cu130'", "2.9.1+cu130"),
+        ("pip install -U torch", "2.14.1+cu130"),
+        ("torch==2.99.0", None),
+        ("torch @ https://example.invalid/torch.whl", None),
+    ],
+)
+def test_which_torch_a_pin_installs(text, torch):
+    pinned = pins.pinned_build(text, INSTALLED, "linux-x86_64")
+    assert ("unchanged" if pinned is None else pinned.torch) == torch
+
+
+def test_the_table_and_the_simulator_agree_on_every_runpod_id():
+    assert {name: gpus.identify(name).arch for name in cards()} == {
+        n: offer(n).arch for n in cards()
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "nicknames"),
+    [
+        ("h100", {"H100 SXM", "H100 PCIE", "H100 NVL"}),
+        ("h100-sxm", {"H100 SXM"}),
+        ("a100 80gb", {"A100 PCIE", "A100 SXM4"}),
+        ("4080", {"RTX 4080"}),
+        ("l40", {"L40"}),
+        ("b300", {"B300"}),
+        ("sm_100", {"B200"}),
+        ("NVIDIA B300 SXM6 AC MIG 1g.34gb", {"B300 SXM6 AC MIG 1g.34gb"}),
+    ],
+)
+def test_a_name_takes_its_models_and_no_others(name, nicknames):
+    assert {each.nickname for each in map(offer, cards()) if is_named(each, name)} == nicknames
+
+
+def test_sure_offers_come_before_doubtful_ones_and_traffic_counts():
+    build = Build("2.0.1", (11, 8), targets=("sm_86", "compute_86"))
+    lessons = Lessons(Software("image", build_json=build_to_json(build), basis="read"), Terms())
+    offers = [
+        offer("NVIDIA H100 PCIe", 0.1),
+        offer("NVIDIA A40", 0.4, traffic_cost=1.0),
+        offer("NVIDIA L40", 0.5),
+        offer("Tesla T4", 0.05),
+    ]
+    ranked = [(c.offer.nickname, c.obstacle is None) for c in ranking.rank(offers, Wish(), lessons)]
+    assert ranked == [("L40", True), ("A40", True), ("H100 PCIE", True), ("Tesla T4", False)]
+
+
+def next_step(reason, *, restartable=False, limits=None, times=1, **facts):
+    run = unplanned("id", "runpod", Results("", restartable=restartable))
+    run.spec = replace(run.spec, limits=limits or Limits())
+    attempt = Attempt(1, "name", offer("NVIDIA A40"), "", 0, pod="pod", reason=reason, **facts)
+    run.attempts = [attempt] * times
+    conclusion = decision.decide(run, 0)
+    return conclusion and conclusion.exit_code
+
+
+def test_every_reason_has_a_next_step():
+    again = {
+        Reason.NO_CAPACITY,
+        Reason.UNANSWERED,
+        Reason.CUT_OFF,
+        Reason.OVERPRICED,
+        Reason.OUTBID,
+    }
+    ends = {
+        Reason.REFUSED: 87,
+        Reason.SETUP_FAILED: 84,
+        Reason.TIMEOUT: 86,
+        Reason.BUDGET: 86,
+        Reason.FINISHED: 0,
+    }
+    expected = dict.fromkeys({*again, Reason.LOST, Reason.REJECTED, Reason.CANCELLED}) | ends
+    assert {reason: next_step(reason) for reason in Reason} == expected
+
+
+def test_blame_losses_and_limits_decide_too():
+    blames = ("gpu", "driver", "host", "image", "config")
+    assert [next_step(Reason.REJECTED, blame=blame) for blame in blames] == [
+        None,
+        None,
+        None,
+        83,
+        84,
+    ]
+    assert [next_step(Reason.LOST, job_started=1, restartable=r) for r in (False, True)] == [
+        85,
+        None,
+    ]
+    assert [next_step(reason, times=5) for reason in (Reason.LOST, Reason.OUTBID)] == [85, None]
+    assert (
+        next_step(Reason.OUTBID, times=2, limits=Limits(budget=1), price=1, billed_before=1800)
+        == 86
+    )

@@ -1,0 +1,214 @@
+"""Scheduled runs."""
+
+import plistlib
+import re
+import shutil
+import subprocess
+import sys
+from datetime import datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import pytest
+import torch
+
+from podguard.runs.preparing import unplanned
+from podguard.runs.records import Conclusion, State
+from podguard.runs.spec import Results
+from podguard.runs.store import Store
+from podguard.schedules import install
+from podguard.schedules.store import Schedule, Schedules
+from podguard.schedules.tick import tick
+from podguard.sim.scenario import Fault, Gpu, Host, Image
+from podguard.sim.world import ACCOUNT_KEY
+from tests.support import ROOT, eventually, parts, run, write
+from tests.support.machines import card
+from tests.support.rentals import A40, BLACKWELL, PODGUARD, podguard, podguard_json
+
+DAY = 86400
+
+
+def ticks(cron, start, seconds, *, conclusion=Conclusion("succeeded", 0, ""), every=60):  # noqa: B008
+    """Tick through some time in New York, and return when runs started."""
+    schedules, store, zone, started = Schedules(), Store(), ZoneInfo("America/New_York"), []
+    begin = int(datetime.fromisoformat(start).replace(tzinfo=zone).timestamp())
+    schedules.save(Schedule("job", cron, zone.key, ".", (), {}, begin, begin))
+
+    def start_run(order):
+        started.append(f"{datetime.fromtimestamp(now, zone):%d %H:%M}")
+        made = unplanned(order.run_id, "runpod", Results(""), "job")
+        if conclusion:
+            made.state, made.conclusion, made.ended = State.ENDED, conclusion, now
+        store.save(made)
+
+    for now in range(begin, begin + seconds, every):  # noqa: B007
+        list(tick(schedules, store, now, start_run))
+    return started
+
+
+def make_due(name):
+    schedules = Schedules()
+    schedule = next(each for each in schedules.all() if each.name == name)
+    schedule.handled_until -= 2 * DAY
+    schedules.save(schedule)
+
+
+def last_run():
+    return eventually(
+        lambda: (
+            (r := podguard_json("schedule", "list")["schedules"][0]["last"])["exit_code"]
+            is not None
+            and r
+        ),
+        200,
+    )
+
+
+def test_a_slot_runs_once_across_daylight_saving_changes():
+    assert ticks("30 1 * * *", "2026-10-31", 3 * DAY) == ["31 01:30", "01 01:30", "02 01:30"]
+    assert ticks("30 2 * * *", "2026-03-07", 3 * DAY) == ["07 02:30", "08 03:00", "09 02:30"]
+
+
+def test_a_tick_in_the_repeated_hour_does_not_run_the_slot_again():
+    assert ticks("30 1 * * *", "2026-11-01", DAY // 4, every=2 * 3600 + 600) == ["01 01:10"]
+
+
+def test_missed_slots_collapse_into_one():
+    assert ticks("@hourly", "2026-06-01", DAY + 1, every=DAY) == ["02 00:00"]
+
+
+def test_a_slot_that_overlaps_a_running_one_is_skipped():
+    assert ticks("@hourly", "2026-06-01", DAY // 4, conclusion=None) == ["01 01:00"]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "exit_code", "retries"),
+    [("no-pod", 85, ["01 03:05", "01 03:20", "01 04:05"]), ("failed", 85, []), ("refused", 87, [])],
+)
+def test_a_slot_is_retried_only_when_that_could_help(outcome, exit_code, retries):
+    conclusion = Conclusion(outcome, exit_code, "")
+    assert ticks("0 3 * * *", "2026-06-01", DAY // 2, conclusion=conclusion) == [
+        "01 03:00",
+        *retries,
+    ]
+
+
+def test_a_scheduled_spot_job_ends_with_the_weights_of_an_uninterrupted_run(cloud, webhook):
+    gpus = (Gpu(BLACKWELL, 0.2), Gpu("NVIDIA L4", 0.3, hosts=(Host(fault="ecc"),)), Gpu(A40, 0.4))
+    faults = tuple(Fault("outbid", when=f"epoch {epoch}:", delay=0.2) for epoch in (2, 4, 6))
+    simulator = cloud(
+        provider="vast", gpus=gpus, images=(Image(torch="2.4.1+cu124"),), faults=faults
+    )
+    shutil.copy(ROOT / "examples/train.py", ".")
+    arguments = (
+        "train.py",
+        "--spot",
+        "--checkpoint-dir",
+        "checkpoints",
+        "--budget",
+        "3",
+        "--",
+        "--pause",
+        "1",
+    )
+    added = podguard(
+        "schedule", "add", "nightly", "--cron", "@daily", "--notify", webhook[0], "--", *arguments
+    )
+    assert "at most $3.00" in added.stdout, added.stderr
+    make_due("nightly")
+    for process in [subprocess.Popen([*PODGUARD, "schedule", "tick"], cwd="/") for _ in range(2)]:
+        assert process.wait() == 0
+
+    (report,) = eventually(lambda: webhook[1], 220)
+    assert [(attempt["reason"], attempt["blame"]) for attempt in report["attempts"]] == [
+        ("rejected", "gpu"),
+        ("rejected", "host"),
+        *[("outbid", None)] * 3,
+        ("finished", None),
+    ]
+    assert all(attempt["cost_usd"] > 0 for attempt in report["attempts"])
+    assert (len(simulator.world.pods), last_run()["id"]) == (6, report["id"])
+    assert podguard("logs", report["id"]).stdout.count("resuming after") == 3
+    run(sys.executable, "train.py", env=card())
+    plain, resumed = (
+        torch.load(Path(f, "checkpoints/model.pt"))["model"] for f in (".", report["results"])
+    )
+    assert all(torch.equal(plain[name], resumed[name]) for name in plain)
+
+
+def test_the_cron_line_works_in_an_empty_environment_and_an_expired_key_is_reported(cloud, webhook):
+    simulator = cloud()
+    write({".runpod/config.toml": f'apikey = "{ACCOUNT_KEY}"'}, Path.home())
+    podguard(
+        "schedule", "add", "job", "--cron", "0 3 * * *", "--", "--notify", webhook[0], "--", "true"
+    )
+    assert ACCOUNT_KEY.encode() not in b"".join(
+        p.read_bytes() for p in Path("../state").glob("*.db*")
+    )
+    line = podguard("schedule", "install", "--scheduler", "cron", "--dry-run").stdout
+    for outcome, faults in [("succeeded", []), ("refused", [Fault("expired-key", times=99)])]:
+        simulator.world.faults = faults
+        make_due("job")
+        subprocess.run(["/bin/sh", "-c", line.split(" ", 5)[5]], env={}, cwd="/", check=True)
+        post = eventually(lambda: webhook[1]).pop()
+        assert (post["outcome"], outcome in post["text"], post["content"]) == (
+            outcome,
+            True,
+            post["text"],
+        )
+    assert podguard("schedule", "remove", "job").returncode == 0
+    assert podguard_json("schedule", "list")["schedules"] == []
+
+
+def test_the_systemd_units_are_valid(monkeypatch, tmp_path):
+    monkeypatch.setenv("PODGUARD_HOME", str(tmp_path / 'odd "100%" name'))
+    files = install.describe("systemd").files
+    write({path.name: content for path, content in files.items()})
+    done = run(parts.program("systemd-analyze"), "verify", *(f"./{path.name}" for path in files))
+    assert (done.returncode, [line for line in done.stderr.splitlines() if "podguard" in line]) == (
+        0,
+        [],
+    )
+
+
+def test_launchd_lets_supervisors_outlive_the_tick():
+    (content,) = install.describe("launchd").files.values()
+    assert plistlib.loads(content.encode())["AbandonProcessGroup"] is True
+
+
+def test_installing_twice_keeps_the_crontab_and_adds_one_line(monkeypatch):
+    write(
+        {
+            "bin/crontab": '#!/bin/sh\nif [ "$1" = -l ]; then cat table; else cat >table; fi',
+            "table": "@daily mine\n",
+        }
+    )
+    Path("bin/crontab").chmod(0o755)
+    for _ in range(2):
+        podguard(
+            "schedule",
+            "install",
+            "--scheduler",
+            "cron",
+            env={"PATH": f"{Path('bin').absolute()}:/bin"},
+        )
+    assert re.fullmatch(r"@daily mine\n\* .* schedule tick .*\n", Path("table").read_text())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["job", "--cron", "61 * * * *", "--", "job.py"],
+        ["job", "--cron", "0 0 30 2 *", "--", "job.py"],
+        ["job", "--cron", "@daily", "--timezone", "Mars/Olympus", "--", "job.py"],
+        ["job", "--cron", "@daily", "--", "absent.py"],
+        ["job", "--cron", "@daily", "--", "job.py", "--env", "PATH"],
+        ["job", "--cron", "@daily", "--", "job.py", "--env", f"K={ACCOUNT_KEY}"],
+        ["a/b", "--cron", "@daily", "--", "job.py"],
+    ],
+)
+def test_a_bad_schedule_is_not_stored(cloud, arguments):
+    cloud()
+    write({"job.py": ""})
+    done = podguard("schedule", "add", *arguments)
+    assert (done.returncode, done.stderr.count("\n"), Schedules().all()) == (2, 1, []), done.stderr
