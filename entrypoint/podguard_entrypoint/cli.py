@@ -10,11 +10,12 @@ from typing import NoReturn, Sequence
 
 from . import __version__, own_pod
 from .container import process
+from .container.ending import Ending
 from .errors import PodguardError, UsageError
 from .facts import Rental
 from .gate import Options, check_expected, run_gate
 from .render import render, wants_colour
-from .report import Report
+from .report import Report, report_of_bad_setting
 
 _ON_FAIL = ("exit", "warn", "stop", "terminate")
 _ON_EXIT = ("exit", "stop", "terminate")
@@ -50,32 +51,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     pod = own_pod.recognise(os.environ)
     command: list[str] = arguments.command
-    if pod and command and arguments.on_exit != "exit":
-        from .container.ending import Ending
+    ending = Ending(pod, command, arguments.notify)
+    if pod and command and arguments.on_exit != "exit" and ending.earlier_exit_code is not None:
+        return ending.refuse_second_run(arguments.on_exit)
 
-        ending = Ending(pod, command, arguments.notify)
-        if ending.earlier_exit_code is not None:
-            return ending.refuse_second_run(arguments.on_exit)
-
-    report = _check(arguments, Rental(pod.gpus) if pod and pod.gpus else None)
+    try:
+        report = _check(arguments, Rental(pod.gpus) if pod and pod.gpus else None)
+    except UsageError as error:
+        if not (pod and command):
+            raise
+        report = report_of_bad_setting(error)  # exiting would only restart the container
     stream = sys.stderr if command else sys.stdout  # the job's own output stays its own
     text = json.dumps(report.to_json()) if arguments.json else None
     print(text or render(report, colour=wants_colour(stream)), file=stream, flush=True)
 
     if report.verdict == "fail":
-        from .container.ending import Ending
-
-        Ending(pod, command, arguments.notify).gate_failed(report, arguments.on_fail)
+        ending.gate_failed(report, arguments.on_fail)
         if arguments.on_fail != "warn":
             return report.exit_code
     if not command:
         return 0 if report.verdict == "fail" else report.exit_code
     if arguments.on_exit == "exit":
         process.become(command)
-    from .container.ending import Ending
-
-    exit_code = process.supervise(command)
-    Ending(pod, command, arguments.notify).job_ended(report, exit_code, arguments.on_exit)
+    exit_code, interrupted = process.act_as_init(lambda: process.become(command))
+    if not interrupted:  # a job that the pod's stop cut short is to run again
+        ending.job_ended(report, exit_code, arguments.on_exit)
     return exit_code
 
 

@@ -66,6 +66,8 @@ class Library(NamedTuple):
     """Each distinct list of targets with the number of containers that have it, commonest first."""
     ptx_isa: Version = ()
     zstd: bool = False
+    cuda: Version = ()
+    """The major version of the CUDA libraries that it links to."""
     problem: str | None = None
     """Why the targets could not be listed."""
     package: str = ""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Literal, NamedTuple
+from typing import Any, Iterator, Literal, NamedTuple
 
 from . import durations
 from .facts import Build, Gpu, Host, Rental, build_to_json
+from .probes import amd
 from .probes import command as commands
 from .probes.host import HostProbe
 from .probes.software import Software
@@ -39,31 +40,34 @@ class Options(NamedTuple):
 def run_gate(options: Options) -> Report:
     """Check this machine. Slow steps are left out once a quick one has failed."""
     deadline = durations.from_env("PODGUARD_STEP_TIMEOUT", _STEP_TIMEOUT)
+    command = commands.understand(options.command)
     with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(_with_variables(command.variables))
         probe = cleanup.enter_context(contextlib.closing(HostProbe(deadline / 4)))
-        software = _read_software(options)
+        software = _read_software(command, options)
         host = probe.result()
+        if not host.gpus and software.build.rocm and amd.is_out_of_sight():
+            message = "AMD GPUs cannot be examined on Windows or under WSL."
+            return _conclude([Finding("gpu", "skipped", message)], software, host, options)
         findings = list(judge_host(host, options.rental, os.environ))
-        about_software = _judge_software(software, host)
-        if not _has_failure(findings + about_software):
-            about_software, about_kernels = _look_closer(software, host, options, deadline, cleanup)
-            findings += about_kernels
-    if _has_failure(about_software) and not software.certain:
-        about_software = [softened(finding, _UNSURE) for finding in about_software]
-    return _conclude(findings + about_software, software, host, options)
+        host = _without_spare_cards(host, software, options, findings)
+        if _has_failure(findings) or _has_failure(_judge_software(software, host)):
+            findings += _judge_software(software, host)
+        else:
+            findings += _look_closer(software, host, options, deadline, cleanup)
+        return _conclude(findings, software, host, options)
 
 
 def check_expected(options: Options, names: str) -> Report:
     """Judge this machine's software against GPUs that it does not have."""
     models = [gpus.resolve(name) for name in names.split(",") if name.strip()]
-    software = _read_software(options)
+    software = _read_software(commands.understand(options.command), options)
     software.scan_extensions()
     host = Host(tuple(Gpu(model.name, model.arch) for model in models))
     return _conclude(_judge_software(software, host), software, host, options)
 
 
-def _read_software(options: Options) -> Software:
-    command = commands.understand(options.command)
+def _read_software(command: commands.Command, options: Options) -> Software:
     python = options.python
     if not (python or command.python or command.may_switch):
         python = options.usual_python
@@ -81,49 +85,90 @@ def _conclude(findings: list[Finding], software: Software, host: Host, options: 
 
 def _look_closer(
     software: Software, host: Host, options: Options, deadline: float, cleanup: contextlib.ExitStack
-) -> tuple[list[Finding], list[Finding]]:
-    """Scan extensions while the kernels run. Return findings on the software and on the rest."""
-    from .probes.workspace import read_workspace
-    from .rules.smoke import judge_smoke
-    from .rules.workspace import judge_workspace
+) -> list[Finding]:
+    """Scan the extensions and the workspace while torch loads, then judge the kernels."""
     from .smoke.runner import SmokeTest, run_user_command
 
     build, needs, count = software.build, software.needs, len(host.gpus)
+    torch_fits = build.torch and needs.torch and not _has_failure(_judge_builds(software, host))
     test = None
-    if options.kernels == "all" and build.python and build.torch and needs.torch:
+    if options.kernels == "all" and build.python and torch_fits:
         test = SmokeTest.through_torch(build.python, count, needs, deadline)
     elif options.kernels != "none" and host.driver.cuda:
         test = SmokeTest.through_driver(count, deadline)
     if test:
         cleanup.callback(test.close)
+
+    from .probes.workspace import read_workspace
+    from .rules.smoke import judge_smoke
+    from .rules.workspace import judge_workspace
+
     software.scan_extensions()
-    about_software = _judge_software(software, host)
-    workspace = read_workspace(os.environ)
-    rest = list(judge_workspace(workspace, needs, count, rented=options.rental is not None))
-    if _has_failure(about_software) and software.certain:
-        return about_software, rest
+    findings = _judge_software(software, host)
+    findings += judge_workspace(
+        read_workspace(os.environ), needs, count, rented=bool(options.rental)
+    )
+    if _has_failure(findings):
+        return findings
     if test is None:
         reason = "on request" if options.kernels == "none" else "as AMD GPUs need torch for it"
-        rest.append(Finding("smoke", "skipped", f"No kernel was run, {reason}."))
+        findings.append(Finding("smoke", "skipped", f"No kernel was run, {reason}."))
     for finding in judge_smoke(test.outcomes() if test else (), needs):
-        (rest if finding.blame in (None, "host") else about_software).append(finding)
-    if options.smoke and not _has_failure(rest + about_software):
-        rest += judge_smoke([run_user_command(options.smoke, build.python, deadline)], needs)
-    return about_software, rest
+        findings.append(finding if finding.blame == "host" else _as_sure_as(software, finding))
+    if options.smoke and not _has_failure(findings):
+        findings += judge_smoke([run_user_command(options.smoke, build.python, deadline)], needs)
+    return findings
+
+
+def _without_spare_cards(
+    host: Host, software: Software, options: Options, findings: list[Finding]
+) -> Host:
+    """One's own machine may also have an integrated or display GPU, which jobs leave alone."""
+    fits = [
+        not _has_failure(_judge_builds(software, host._replace(gpus=(gpu,)))) for gpu in host.gpus
+    ]
+    if options.rental or all(fits) or not fits[0]:
+        return host
+    count = fits.index(False)
+    message = f"The {host.gpus[count]} cannot run this build, so only GPUs before it were checked."
+    fix = "Hide it with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
+    findings.append(Finding("gpu", "warn", message, fix, "gpu"))
+    return host._replace(gpus=host.gpus[:count])
 
 
 def _judge_software(software: Software, host: Host) -> list[Finding]:
-    build, needs = software.build, software.needs
-    loader = Loader.from_env(os.environ)
+    build = software.build
     findings = [_not_installed(name, build) for name in software.missing()]
-    for gpu in host.gpus:
-        findings += judge_build(build, Machine(gpu, host.driver, loader), needs, os.environ)
-    if not host.gpus and build.cpu_only and needs.torch:
+    findings += _judge_builds(software, host)
+    if not host.gpus and build.cpu_only and software.needs.torch:
         findings.append(cpu_only(build))
     if host.gpus and not build.torch and not findings:
         where = build.python or "this machine"
         findings.append(Finding("architecture", "skipped", f"There is no PyTorch in {where}."))
-    return findings
+    return [_as_sure_as(software, finding) for finding in findings]
+
+
+def _judge_builds(software: Software, host: Host) -> list[Finding]:
+    machines = (Machine(gpu, host.driver, Loader.from_env(os.environ)) for gpu in host.gpus)
+    return [f for m in machines for f in judge_build(software.build, m, software.needs, os.environ)]
+
+
+def _as_sure_as(software: Software, finding: Finding) -> Finding:
+    return finding if finding.status != "fail" or software.certain else softened(finding, _UNSURE)
+
+
+@contextlib.contextmanager
+def _with_variables(assignments: tuple[str, ...]) -> Iterator[None]:
+    """See the machine as a command does that sets variables in front of itself."""
+    wanted = dict(word.partition("=")[::2] for word in assignments)
+    before = {name: os.environ[name] for name in wanted.keys() & os.environ.keys()}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _not_installed(name: str, build: Build) -> Finding:

@@ -69,6 +69,10 @@ def conclude(
     return Report("warn" if doubtful else "pass", None, unique, details)
 
 
+def report_of_bad_setting(error: Exception) -> Report:
+    return conclude([Finding("settings", "fail", f"{error}.", blame="config")])
+
+
 def report_from_json(data: Mapping[str, Any]) -> Report:
     findings = tuple(
         Finding(**{key: row[key] for key in Finding._fields if key in row})

@@ -31,8 +31,10 @@ class Patience:
     """How long a running container's port may stay silent before the job has started."""
     silence: float = 900
     """How long a job that may start over can be out of reach on a pod that still runs."""
-    delete: float = 600
-    """How long a delete or a stop is retried."""
+    delete: float = 120
+    """How long a delete or a stop is retried before the user is told. It goes on after that."""
+    outage: float = 600
+    """How long a provider may be down while a run has no pod."""
     revive: float = 1800
     """How long a stopped pod's host may stay full."""
     offline: float = 6 * 3600

@@ -21,9 +21,11 @@ UNKNOWN = Build()
 def pinned_build(text: str, installed: Build, platform: str) -> Build | None:
     """Return what `text` would put in place of `installed`: None for nothing, UNKNOWN if unclear."""
     text = re.sub(r"(?m)(^|\s)#.*", "", text)
+    if re.search(r"(?<![\w-])torch ?(@|-\d)", text):  # a URL or a file
+        return UNKNOWN
     matches = _TORCH.findall(text)
     if not matches:
-        return UNKNOWN if re.search(r"\btorch ?(@|-\d)", text) else None
+        return None
     try:
         wanted = SpecifierSet(next((match for match in matches if match), "").rstrip(","))
         replaces = re.search(r"(?<!\S)(-U|--upgrade|--force-reinstall|uninstall)\b", text)

@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 from podguard.providers.errors import UnclearCreateError
-from podguard.runs.records import Phase
+from podguard.runs.records import Phase, Reason
 from podguard.sim.scenario import Fault
 
 from .schedules import Schedule
@@ -91,7 +91,7 @@ SAFEGUARDS = {
     ),
     "a stopped pod may have finished": (
         "podguard.runs.phases.ending._start",
-        lambda _: lambda context, attempt: context.move(attempt, Phase.STOPPED),
+        lambda _: lambda context, attempt: context.give_up(attempt, Reason.LOST, ""),
         _UNWATCHED,
         "ran again",
     ),

@@ -102,3 +102,12 @@ def test_a_file_that_was_cut_short_is_not_taken(name):
     write({f"whole/{name}": whole, f"cut/{name}": whole[:-30]})
     assert Snapshots("staging").take("whole")
     assert Snapshots("staging").take("cut") is None
+
+
+def test_an_open_log_beside_a_checkpoint_does_not_hold_it_up():
+    write({"checkpoint/state": "whole"})
+    with open("checkpoint/train.log", "w"):
+        assert [entry.name for entry in Snapshots("staging").take("checkpoint")] == [
+            "state",
+            "train.log",
+        ]

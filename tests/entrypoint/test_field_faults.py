@@ -86,10 +86,7 @@ def test_a_binary_on_the_volume_was_built_for_another_card():
 def test_triton_is_tested_for_a_job_that_uses_it():
     """lorax 237."""
     error = "RuntimeError: Triton Error [CUDA]: device kernel image is invalid"
-    assert (
-        smoke_report("triton", "error", error, Needs(features=frozenset({"triton"}))).blame
-        == "driver"
-    )
+    assert smoke_report("triton", "error", error, Needs(frozenset({"triton"}))).blame == "driver"
 
 
 def test_ptx_that_is_too_new_blames_the_driver_and_not_the_model():

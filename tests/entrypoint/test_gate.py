@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from podguard_entrypoint.facts import Gpu, Host, Rental
+from podguard_entrypoint.gate import Options, run_gate
+from podguard_entrypoint.probes.host import HostProbe
 from tests.support import binaries, eventually, is_alive, parts, run, write
 from tests.support.machines import ENTRYPOINT, card, environment, gate, torch_files
 
@@ -91,6 +94,8 @@ def test_without_torch_a_ptx_kernel_proves_the_gpu():
         ("import helpers", "fail"),
         ("try:\n import torchvision\nexcept ImportError:\n pass", "warn"),
         ("# import torchvision", "warn"),
+        ("def main():\n import torchvision\nmain()", "fail"),
+        ("def unused():\n import torchvision", "warn"),
     ],
 )
 def test_an_extension_counts_if_the_job_imports_it(script, verdict):
@@ -122,8 +127,10 @@ def test_require_knows_a_library_by_its_distributions_names():
 
 
 def test_a_torch_that_the_job_does_not_use_refuses_no_gpu():
-    write({"job.py": "try:\n import jax\nexcept ImportError:\n pass"})
-    verdict = gate("--", environment("env", torch_files()), "job.py", env=card(**BLACKWELL))
+    write({"job.py": "import jax"})
+    verdict = gate(
+        "--", environment("env", {**torch_files(), "jax.py": ""}), "job.py", env=card(**BLACKWELL)
+    )
     assert (verdict.exit_code, verdict.json["verdict"]) == (0, "warn")
 
 
@@ -198,3 +205,39 @@ def test_a_cpu_only_torch_is_the_images_fault():
 def test_bad_input_gets_one_line(arguments, env):
     done = run(*ENTRYPOINT, *arguments, env=env)
     assert (done.returncode, done.stderr.count(os.linesep)) == (2, 1), done.stderr
+
+
+def test_variables_in_front_of_the_command_count():
+    command = f"CUDA_FORCE_PTX_JIT=1 {environment('env', torch_files())} -c pass"
+    assert gate("--static", "--", "sh", "-c", command, env=card()).exit_code == 84
+
+
+def test_where_the_python_is_uncertain_the_gpu_is_still_proved():
+    python = environment("env", torch_files())
+    command = (python, *ENTRYPOINT[1:], "--smoke", "exit 1", "--", "sh", "-lc", "true")
+    done = run(*command, env=card(**BLACKWELL))
+    assert (done.returncode, "through the driver matched" in done.stderr) == (84, True)
+
+
+def test_a_spare_card_refuses_no_machine_of_ones_own(monkeypatch):
+    gpus = (Gpu("RX 7900 XTX", "gfx1100"), Gpu("integrated", "gfx1036"))
+    monkeypatch.setattr(HostProbe, "result", lambda _: Host(gpus))
+    library = binaries.elf({".hip_fatbin": binaries.bundle("gfx1100")})
+    python = environment(
+        "env", {**torch_files("2.9.0+rocm6.4", ""), "torch/lib/libtorch_hip.so": library}
+    )
+    options = Options(python=str(python), kernels="none")
+    assert run_gate(options).verdict == "warn"
+    assert run_gate(options._replace(rental=Rental(2))).blame == "gpu"
+
+
+@pytest.mark.heavy
+def test_a_native_program_needs_the_driver_of_the_cuda_that_it_links_to():
+    runtime = parts.cuda_tool("nvcc").parents[1] / "lib" / "libcudart.so.13"
+    parts.nvcc("kernel.o", "-c", "-Xcompiler=-fPIC", "-gencode=arch=compute_86,code=sm_86")
+    run("g++", "-shared", "kernel.o", runtime, "-o", "libkernel.so")
+    arguments = ("--python", environment("env", {}), "--static", "--require", "./libkernel.so")
+    assert [gate(*arguments, env=card(cuda=level)).exit_code for level in ("13.0", "12.8")] == [
+        0,
+        81,
+    ]

@@ -33,7 +33,7 @@ def creates(simulator):
     return [
         call
         for call in simulator.world.calls
-        if call.target == "/v2/pods" and call.body or "asks" in call.target
+        if (call.target == "/v2/pods" and call.body) or "asks" in call.target
     ]
 
 
@@ -81,7 +81,7 @@ def test_safe_calls_and_rate_limited_creates_are_repeated(cloud, name):
         (413, {"detail": "too large"}, errors.BadRequestError),
         (422, {"detail": "invalid", "errors": ["name"]}, errors.BadRequestError),
         (422, {"detail": "image not found"}, errors.BadImageError),
-        (429, {"detail": "minute"}, errors.OutageError),
+        (429, {"detail": "minute"}, errors.RateLimitedError),
         (502, "<html>", errors.UnclearCreateError),
         (201, "not JSON", errors.UnclearCreateError),
     ],
@@ -210,7 +210,7 @@ def _with_newer_fields(spec):
     schemas = spec["components"]["schemas"]
     words = {"type": "array", "items": {"type": "string"}}
     schemas["BaseContainerConfig"]["properties"] |= {"entrypoint": words, "cmd": words}
-    filters = dict.fromkeys(("minRamPerGpu", "minVcpuCountPerGpu"), {"type": "integer"})
+    filters = {name: {"type": "integer"} for name in ("minRamPerGpu", "minVcpuCountPerGpu")}
     schemas["CreateGpuConfig"]["allOf"][1]["properties"] |= filters
     paging = {"nextCursor": {"type": ["string", "null"]}, "hasNextPage": {"type": "boolean"}}
     schemas["ListPodsResponse"]["properties"]["pagination"] = {

@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import urllib3
 
+from podguard.runs.store import Store
 from podguard.sim.scenario import Fault, Gpu, Host, Image, Volume
 from tests.support import eventually, run, write
 from tests.support.rentals import (
@@ -320,3 +322,35 @@ def test_without_the_secret_the_port_gives_nothing_away(cloud, stage):
                 assert (answer.status, answer.data) == (401, b"")
         assert pod.state == "running"
         process.terminate()
+
+
+def test_a_failed_jobs_checkpoint_is_collected_whatever_collect_says(cloud):
+    cloud()
+    source = "import os; os.mkdir('state'); open('state/step', 'w'); open('a', 'w'); exit(1)"
+    run_job(source, "--checkpoint-dir", "state", "--collect", "a")
+    assert set(results()) == {"a", "state/step"}
+
+
+def test_a_slow_pull_on_vast_is_not_a_fault(cloud):
+    cloud(provider="vast", boot_seconds=2)
+    assert blames(run_job("")) == [None]
+
+
+def test_a_key_that_never_saw_the_pod_cannot_confirm_that_it_is_gone(cloud, serve):
+    simulator = cloud()
+    process, run_id = start_job(f"print('ready')\n{wait_for('../go')}")
+    kill_the_launcher(process, run_id)
+    store = Store()
+    stored = store.find(run_id)
+    real = stored.spec.endpoint
+    other_account = serve(lambda _: (404, {}, b'{"detail": "not found"}'))
+    stored.spec = replace(stored.spec, endpoint=replace(real, url=other_account))
+    store.save(stored)
+    Path("../go").touch()
+    done = podguard("attach", run_id, env={"RUNPOD_API_KEY": "another-accounts-key"})
+    assert (done.returncode, "another key" in done.stderr) == (88, True)
+    assert only_pod(simulator).state == "running"
+    stored = store.find(run_id)
+    stored.spec = replace(stored.spec, endpoint=real)
+    store.save(stored)
+    assert podguard("attach", run_id).returncode == 0

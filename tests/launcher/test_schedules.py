@@ -41,7 +41,7 @@ def ticks(cron, start, seconds, *, conclusion=Conclusion("succeeded", 0, ""), ev
             made.state, made.conclusion, made.ended = State.ENDED, conclusion, now
         store.save(made)
 
-    for now in range(begin, begin + seconds, every):  # noqa: B007
+    for now in range(begin, begin + seconds, every):
         list(tick(schedules, store, now, start_run))
     return started
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
+from podguard.runs.injection import new_certificate
 
 from . import rentals
 
@@ -28,11 +31,11 @@ def cloud(monkeypatch):
 
 
 @pytest.fixture
-def serve():
+def serve(tmp_path):
     """Serve `answer(request) -> (status, headers, body)` on loopback, and return its URL."""
     with contextlib.ExitStack() as stack:
 
-        def start(answer):
+        def start(answer, tls=False):
             class Handler(BaseHTTPRequestHandler):
                 def do_GET(self):
                     self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -46,9 +49,14 @@ def serve():
                 do_POST = do_PUT = do_DELETE = do_GET
 
             server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+            if tls:
+                (tmp_path / "tls.pem").write_text(new_certificate()[0])
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(tmp_path / "tls.pem")
+                server.socket = context.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
             stack.callback(server.shutdown)
-            return f"http://127.0.0.1:{server.server_port}"
+            return f"http{'s' * tls}://127.0.0.1:{server.server_port}"
 
         yield start
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import time
 import zipfile
@@ -12,6 +13,7 @@ import zipfile
 from .listing import Entry, being_written, version_of, walk
 
 _QUIET = 1.0
+_LOG = re.compile(r"\.(log|out|err|csv|tsv|jsonl|wandb)$|\.tfevents\.|log[^/]*\.txt$")
 _COPY_UP_TO = 256 << 20
 _MAX_HEADER = 100 << 20
 
@@ -31,7 +33,7 @@ class Snapshots:
         before = sorted(walk(folder))
         if self._staged and before == self._originals:
             return self._staged
-        files = [entry for entry in before if entry.link is None]
+        files = _state_files(before)
         if len(files) > 1:
             newest = max(int(entry.version.split("-", 1)[1]) for entry in files) / 1e9
             time.sleep(min(_QUIET, max(0, newest + _QUIET - time.time())))
@@ -42,7 +44,7 @@ class Snapshots:
         with contextlib.suppress(OSError):
             os.makedirs(self._staging)
             staged = [_set_aside(entry, f"{self._staging}/{n}") for n, entry in enumerate(before)]
-            if sorted(walk(folder)) == before and all(map(_is_whole, staged)):
+            if _state_files(sorted(walk(folder))) == files and all(map(_is_whole, staged)):
                 self._staged = staged
         return self._staged
 
@@ -52,18 +54,24 @@ def is_intact(folder: str) -> bool:
     return bool(files) and all(_is_whole(entry) for entry in files)
 
 
+def _state_files(listed: list[Entry]) -> list[Entry]:
+    """A log beside the checkpoint is always open and always growing, and is taken as it is."""
+    return [entry for entry in listed if entry.link is None and not _LOG.search(entry.name)]
+
+
 def _set_aside(entry: Entry, path: str) -> Entry:
     """Copy a small file. Link a large one: a second copy might fill the job's disk."""
     if entry.link is not None:
         return entry
-    if entry.size > _COPY_UP_TO:
+    if entry.size > _COPY_UP_TO and not _LOG.search(entry.name):
         try:
             os.link(entry.path, path)
         except OSError:
             return entry  # reads check the version, so the original will do while it lasts
     else:
         shutil.copy2(entry.path, path)
-    return entry._replace(path=path, version=version_of(os.stat(path)))
+    status = os.stat(path)
+    return entry._replace(path=path, size=status.st_size, version=version_of(status))
 
 
 def _is_whole(entry: Entry) -> bool:

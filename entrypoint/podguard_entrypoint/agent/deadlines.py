@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 
 from .. import own_pod
 from .protocol import Ending, Phase
 from .state import State
-from .workflow import Workflow
+from .workflow import GRACE, Workflow
 
 _TICK = 0.2
 _LINGER_PAST_BUDGET = 60.0
@@ -56,12 +57,13 @@ def is_abandoned(state: State, now: float, wait_for_launcher: float) -> bool:
         return True
     if state["phase"] in (Phase.NEW, Phase.GATING, Phase.GATED, Phase.READY) or plan is None:
         return bool(now - state["contact"] >= wait_for_launcher)
-    if state["phase"] != Phase.ENDED:
-        return False
+    # A job that cannot be killed counts as ended once its grace is over.
+    unkillable_since = state["ending_since"] + GRACE if state["ending_since"] else math.inf
+    idle_since = state["since"] if state["phase"] == Phase.ENDED else unkillable_since
     patience = max(plan.linger, plan.keep_on_failure if state["exit_code"] != 0 else 0)
     if state["expires"] and now >= state["expires"]:
         patience = min(patience, _LINGER_PAST_BUDGET)
-    return bool(now - max(state["contact"], state["since"]) >= patience)
+    return bool(now - max(state["contact"], idle_since) >= patience)
 
 
 def _leave(state: State, pod: own_pod.OwnPod) -> bool:

@@ -8,7 +8,7 @@ from ..child import Child, Send
 from ..errors import UsageError
 from ..facts import Rental
 from ..gate import Options, run_gate
-from ..report import Finding, conclude
+from ..report import Finding, conclude, report_of_bad_setting
 
 _DEADLINE = 3600  # each of the gate's steps has a far shorter one
 
@@ -34,5 +34,5 @@ def work(values: dict[str, Any], send: Send) -> None:
     try:
         report = run_gate(Options(**{**values, "rental": Rental(*values["rental"])}))
     except UsageError as error:
-        report = conclude([Finding("settings", "fail", f"{error}.", blame="config")])
+        report = report_of_bad_setting(error)
     send(report.to_json())

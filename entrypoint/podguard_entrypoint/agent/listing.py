@@ -8,7 +8,7 @@ import os
 import stat
 from typing import Iterator, NamedTuple
 
-from ..probes.files import entries, read_text
+from ..probes.files import read_text
 
 CACHES = frozenset(
     {"__pycache__", ".cache", ".git", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".triton"}
@@ -47,7 +47,7 @@ def walk(path: str, name: str = "", *, skip_caches: bool = False) -> Iterator[En
             seen.add(real)
             if real != path and skip_caches:
                 return  # it may lead to a whole data set; --collect can name it
-            for child in entries(real):
+            for child in _children(real):
                 is_cache = child.name in CACHES or (child.is_dir() and is_environment(child.path))
                 if not (skip_caches and is_cache):
                     yield from visit(child.path, f"{name}/{child.name}" if name else child.name)
@@ -58,6 +58,13 @@ def walk(path: str, name: str = "", *, skip_caches: bool = False) -> Iterator[En
                     yield Entry(name, real, status.st_size, version_of(status), status.st_mode)
 
     return visit(top, name)
+
+
+def _children(folder: str) -> list[os.DirEntry[str]]:
+    """A folder that cannot be read must not pass for an empty one."""
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as found:
+        return list(found)
+    return []
 
 
 def being_written() -> set[str]:

@@ -22,7 +22,7 @@ _TIME_TO_SAVE = 8.0
 
 def main() -> NoReturn:
     if os.getpid() == 1:
-        os._exit(act_as_init(_serve))
+        os._exit(act_as_init(_serve)[0])
     _serve()
     os._exit(0)
 

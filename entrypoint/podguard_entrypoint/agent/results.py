@@ -28,6 +28,9 @@ def final(state: State) -> tuple[list[Entry], list[str]]:
         paths = [exact] if os.path.exists(exact) else glob.glob(wild, recursive=True)
         found.update((e.name, e) for path in paths for e in walk(path, _name_for(state, path)))
         missing += [] if paths else [pattern]
+    if folder := checkpoint_folder(state):
+        given = os.path.join(state.job_folder, str(state["plan"]["checkpoint_dir"]))
+        found.update((entry.name, entry) for entry in walk(folder, _name_for(state, given)))
     if missing or not patterns:  # a typo in --collect must not cost the results
         baseline = storage.load(_baseline_path(state)) or {}
         files = walk(state.job_folder, skip_caches=True)

@@ -74,5 +74,5 @@ class State:
             exit_code = finished["exit_code"] if ours else None
             self._values.update(phase=Phase.ENDED, since=now, ending=ending, exit_code=exit_code)
         elif self["phase"] != Phase.ENDED:
-            self._values.update(phase=Phase.NEW, ending=None)
+            self._values.update(phase=Phase.NEW, ending=None, ending_since=None)
         self.update()

@@ -6,7 +6,6 @@ import contextlib
 import os
 import shutil
 import signal
-import tarfile
 import threading
 import time
 from typing import Any, Callable, Mapping
@@ -69,7 +68,7 @@ class Workflow:
                 return
             repeated = self._state["ending"] is not None
             if not repeated:
-                self._state.update(ending=ending)
+                self._state.update(ending=ending, ending_since=time.time())
             if self._process and (not repeated or number == signal.SIGKILL):
                 self._process.end(number, GRACE)
             elif self._gate:
@@ -172,7 +171,7 @@ class Workflow:
         def guarded() -> None:
             try:
                 work(*arguments)
-            except (OSError, ValueError, tarfile.TarError, uploads.BadArchiveError) as error:
+            except Exception as error:  # whatever it is, the pod must not wait for ever
                 self._output.write(SETUP, f"podguard: cannot prepare the job: {error}\n".encode())
                 self._end(Ending.SETUP_FAILED)
 

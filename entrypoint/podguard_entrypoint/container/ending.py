@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import binascii
 import contextlib
-import hashlib
 import json
 import os
 import sys
@@ -25,8 +25,8 @@ class Ending:
         self._pod = pod
         self._command = list(command)
         self._notify = notify
-        job = hashlib.sha256(json.dumps(self._command).encode()).hexdigest()[:8]
-        self._marker = f"finished-{pod.id if pod else ''}-{job}.json"
+        job = binascii.crc32(json.dumps(self._command).encode())
+        self._marker = f"finished-{pod.id if pod else ''}-{job:08x}.json"
 
     @property
     def earlier_exit_code(self) -> int | None:

@@ -46,13 +46,12 @@ def become(command: Sequence[str]) -> NoReturn:
         os._exit(127 if missing else 126)
 
 
-def supervise(command: Sequence[str]) -> int:
-    """Run a command under `act_as_init`, and return its exit code."""
-    return act_as_init(lambda: become(command))
+def act_as_init(start: Callable[[], object]) -> tuple[int, bool]:
+    """Call `start` in a child; pass signals on to it and reap orphans until it ends.
 
-
-def act_as_init(start: Callable[[], object]) -> int:
-    """Call `start` in a child; pass signals on to it and reap orphans until it ends."""
+    Returns its exit code, and whether it was told to end.
+    """
+    interrupted = False
     unblockable = {signal.SIGKILL, signal.SIGSTOP, *(getattr(signal, n) for n in _OWN_FAULTS)}
     watched = signal.valid_signals() - unblockable
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
@@ -67,8 +66,10 @@ def act_as_init(start: Callable[[], object]) -> int:
         status = _reap().get(child)
         if status is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+            killed = os.WIFSIGNALED(status)
+            return 128 + os.WTERMSIG(status) if killed else os.WEXITSTATUS(status), interrupted
         number = signal.sigwait(watched)
+        interrupted |= number in (signal.SIGTERM, signal.SIGINT)
         if number not in (signal.SIGCHLD, signal.SIGTTIN, signal.SIGTTOU):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, number)

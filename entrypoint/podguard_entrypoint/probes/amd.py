@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Mapping
 
 from ..facts import Gpu, Health
@@ -18,6 +19,11 @@ def find_gpus(env: Mapping[str, str], root: str = "/") -> tuple[Gpu, ...]:
     gpus = [gpu for gpu in (_describe(node, root) for node in numbered) if gpu]
     gpus = _select(gpus, env.get("ROCR_VISIBLE_DEVICES"))
     return tuple(_select(gpus, env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES"))))
+
+
+def is_out_of_sight() -> bool:
+    """Whether the machine is one on which an AMD GPU has no such files."""
+    return sys.platform == "win32" or os.path.exists("/dev/dxg")
 
 
 def _describe(node: str, root: str) -> Gpu | None:

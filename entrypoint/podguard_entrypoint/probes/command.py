@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from typing import NamedTuple, Sequence
@@ -35,6 +36,10 @@ class Command(NamedTuple):
     given: bool = True
     may_switch: bool = False
     """Whether it may activate or install another environment before it starts Python."""
+    may_switch_driver: bool = False
+    """NVIDIA's own images turn their compat libcuda on only in their entrypoint."""
+    variables: tuple[str, ...] = ()
+    """The NAME=VALUE words in front of it."""
 
 
 def understand(words: Sequence[str]) -> Command:
@@ -46,10 +51,7 @@ def _understand(words: Sequence[str]) -> Command:
         return Command()
     name, rest = os.path.basename(words[0]), list(words[1:])
     if name in _PASS_THROUGH:
-        while rest and (rest[0].startswith("-") or "=" in rest[0]):
-            if rest.pop(0).startswith(("PATH=", "PYTHONPATH=", "PYTHONHOME=")):
-                return Command(may_switch=True)
-        return _understand(rest)
+        return _behind(name, rest)
     if name in _SHELLS:
         return _shell(rest)
     program = which(words[0])
@@ -72,6 +74,19 @@ def which(program: str) -> str | None:
     folders = [""] if os.sep in program else os.get_exec_path()
     paths = (os.path.join(folder, program) for folder in folders)
     return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+
+
+def _behind(wrapper: str, words: list[str]) -> Command:
+    leading = list(itertools.takewhile(lambda word: word.startswith("-") or "=" in word, words))
+    variables = tuple(word for word in leading if not word.startswith("-"))
+    if any(word.startswith("PATH=") for word in variables):
+        return Command(may_switch=True)
+    command = _understand(words[len(leading) :])
+    compat = wrapper.startswith("nvidia") and os.path.isdir("/usr/local/cuda/compat/lib.real")
+    return command._replace(
+        variables=variables + command.variables,
+        may_switch_driver=compat or command.may_switch_driver,
+    )
 
 
 def _shell(arguments: list[str]) -> Command:

@@ -12,7 +12,7 @@ from . import amd
 
 _FABRIC_NOT_READY = 802
 _FABRIC_TRIES = 5
-_UNKNOWN_ERROR = 999
+_NO_DEVICE, _UNKNOWN_ERROR = 100, 999
 
 
 class HostProbe:
@@ -35,7 +35,8 @@ class HostProbe:
                     break
         elif host.breakdown or host.error == _UNKNOWN_ERROR:
             host = self._ask_again()
-        amd_gpus = () if host.gpus else amd.find_gpus(os.environ)
+        has_nvidia = host.gpus or host.breakdown or host.error not in (None, _NO_DEVICE)
+        amd_gpus = () if has_nvidia else amd.find_gpus(os.environ)
         return Host(amd_gpus) if amd_gpus else host
 
     def _ask_again(self) -> Host:
@@ -51,11 +52,16 @@ class HostProbe:
                     facts.update(message or {"done": True, "breakdown": child.ending()})
             except TimeoutError:
                 facts["breakdown"] = f"did not answer within {self._deadline:g} s"
-        gpus = (Gpu(**{**gpu, "health": Health(**gpu["health"])}) for gpu in facts.get("gpus", ()))
+        gpus = (
+            Gpu(**{**gpu, "health": Health(**gpu.get("health", {}))})
+            for gpu in facts.get("gpus", ())
+        )
         return Host(
             gpus=tuple(gpus),
             driver=Driver(tuple(facts.get("cuda", ())), facts.get("version"), facts.get("library")),
             error=facts.get("error"),
-            breakdown=facts.get("breakdown"),
+            breakdown=None
+            if "cuda_answered" in facts
+            else facts.get("breakdown"),  # NVML is optional
             listed_gpus=facts.get("listed", 0),
         )

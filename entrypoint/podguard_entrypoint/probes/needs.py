@@ -23,6 +23,9 @@ _FEATURES = {
     "multi_gpu": r"torch\.distributed|DataParallel|cuda:[1-9]|device_map",
 }
 _OTHER_GPU_STACKS = {"jax", "tensorflow", "cupy", "numba", "pycuda", "llama_cpp", "onnxruntime"}
+_BUILT_ON_TORCH = re.compile(
+    "torch|transformers|diffusers|lightning|accelerate|timm|vllm|peft|trl|ultralytics|whisper|fastai"
+)
 _USE_NO_GPU_UNASKED = {"torch", "numpy", "tqdm", "yaml", "pandas", "matplotlib", "__future__"}
 _START_OTHER_CODE = {"subprocess", "runpy", "importlib"}
 _MAX_FILES = 500
@@ -43,7 +46,8 @@ def read_needs(command: Command, cwd: str = ".") -> Needs:
         packages=frozenset(name.lower() for name in reader.imported),
         features=frozenset(reader.features),
         opaque=bool(foreign or command.tool or not reader.understood),
-        torch="torch" in reader.mentioned or not reader.mentioned & _OTHER_GPU_STACKS,
+        torch=any(map(_BUILT_ON_TORCH.search, reader.mentioned))
+        or not reader.imported & _OTHER_GPU_STACKS,
     )
 
 
@@ -73,7 +77,9 @@ class _Reader:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                imports = list(_imports(ast.parse(source), certain))
+                tree = ast.parse(source)
+            used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+            imports = list(_imports(tree, certain, used))
         except (SyntaxError, ValueError, RecursionError):  # perhaps written for a newer Python
             self._parsed.append(False)
             names = re.findall(r"^(?:import|from) (\w[\w.]*)", source, re.M)
@@ -96,19 +102,34 @@ class _Reader:
             self.imported.add(parts[0])
 
 
-def _imports(node: ast.AST, certain: bool) -> Iterator[tuple[str, int, bool]]:
+def _imports(node: ast.AST, certain: bool, used: set[str]) -> Iterator[tuple[str, int, bool]]:
     """Yield each import's name and level, and whether it runs whatever happens."""
     if isinstance(node, ast.Import):
         yield from ((alias.name, 0, certain) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         prefix = f"{node.module}." if node.module else ""
         yield from ((prefix + alias.name, node.level, certain) for alias in node.names)
-    elif not isinstance(node, ast.expr):
-        guarded = bool(getattr(node, "handlers", None)) or (
-            isinstance(node, ast.If) and "__main__" not in ast.dump(node.test)
-        )
+    elif _is_torch_compile(node) and os.environ.get("TORCHDYNAMO_DISABLE") != "1":
+        yield "triton", 0, certain
+    else:
+        certain = certain and not _may_not_run(node, used)
         for child in ast.iter_child_nodes(node):
-            yield from _imports(child, certain and not guarded)
+            yield from _imports(child, certain, used)
+
+
+def _is_torch_compile(node: ast.AST) -> bool:
+    is_compile = isinstance(node, ast.Attribute) and node.attr == "compile"
+    return is_compile and getattr(getattr(node, "value", None), "id", "") == "torch"
+
+
+def _may_not_run(node: ast.AST, used: set[str]) -> bool:
+    if isinstance(node, (ast.If, ast.IfExp)):
+        return "__main__" not in ast.dump(node.test)
+    if isinstance(node, ast.With):
+        return "suppress" in ast.dump(node.items[0])
+    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+        return node.name not in used
+    return bool(getattr(node, "handlers", None))
 
 
 def _is_transparent(name: str) -> bool:

@@ -28,6 +28,7 @@ def work(_: None, send: Send) -> None:
         gpus = [_describe(cuda, index) for index in range(count)]
     except CudaError as error:
         send({"error": error.code})
+    send({"gpus": gpus, "cuda_answered": True})
     nvml = Nvml()
     for gpu in gpus:
         # NVML describes the whole card, which a slice shares with other people.

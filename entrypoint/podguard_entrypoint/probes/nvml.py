@@ -58,7 +58,7 @@ class Nvml:
         self._fault = None
         device = ctypes.c_void_p()
         if not self._call("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(device)):
-            return {"fault": self._fault}
+            return {}  # this also fails for another card's fault
         remap_pending, remap_failed = self._remapped_rows(device)
         retiring = self._number("nvmlDeviceGetRetiredPagesPendingStatus", device)
         throttled = self._number("nvmlDeviceGetCurrentClocksThrottleReasons", device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from ..binaries import read_library
 from ..binaries.sections import read_links
@@ -15,21 +16,28 @@ _MAX_FILES = 256
 
 
 def read_program(program: str) -> tuple[Library, ...]:
-    name = os.path.basename(program)
     queue = [os.path.realpath(program)]
+    majors = []
     for path in queue:
+        needed, folders = _wanted_by(path)
+        majors += re.findall(r"libcu(?:dart|blas)\.so\.(\d+)", " ".join(needed))
         if len(queue) < _MAX_FILES:
-            queue += [linked for linked in _links(path) if linked not in queue]
+            queue += [linked for linked in _locate(path, needed, folders) if linked not in queue]
+    cuda = (max(map(int, majors)), 0) if majors else ()
     libraries = (library for library in map(read_library, queue) if library)
-    return tuple(library._replace(package=name, names=(program,)) for library in libraries)
+    name = os.path.basename(program)
+    return tuple(lib._replace(package=name, names=(program,), cuda=cuda) for lib in libraries)
 
 
-def _links(path: str) -> list[str]:
+def _wanted_by(path: str) -> tuple[list[str], list[str]]:
     try:
         with open(path, "rb") as file:
-            needed, folders = read_links(Source(file, file.seek(0, 2)))
+            return read_links(Source(file, file.seek(0, 2)))
     except (OSError, UnreadableBinaryError):
-        return []
+        return [], []
+
+
+def _locate(path: str, needed: list[str], folders: list[str]) -> list[str]:
     here = os.path.dirname(path)
     folders = [folder.replace("${ORIGIN}", here).replace("$ORIGIN", here) for folder in folders]
     folders += [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), here, "/usr/local/lib"]

@@ -27,6 +27,7 @@ class Software:
         self.build = self.build._replace(libraries=binaries)
         names = {name for library in binaries for name in library.names}
         names.update(name.lower().replace("-", "_") for name in self._required)
+        names.update(filter(None, [command.tool]))
         self.needs = self.needs._replace(
             packages=self.needs.packages | names,
             features=self.needs.features | ({"triton"} & names),
@@ -38,7 +39,7 @@ class Software:
     def certain(self) -> bool:
         """Whether this is beyond doubt the software that the command will use."""
         if self._is_named or self._command.may_switch:
-            return self._is_named
+            return self._is_named and not self._command.may_switch_driver
         return len({python.torch for python in pythons.installed() if python.torch}) <= 1
 
     def missing(self) -> list[str]:

@@ -70,6 +70,9 @@ def _judge_library(package: str, library: Library, machine: Machine) -> Finding:
     subject = file if file == package else f"{package} ({file})"
     if library.problem:
         return Finding("architecture", "skipped", f"{subject} was not checked: {library.problem}.")
+    if () < machine.driver.cuda < library.cuda:
+        message = f"{subject} needs CUDA {library.cuda[0]}, too new for {machine.driver_label}."
+        return Finding("driver", "fail", message, "Use a host with a newer driver.", "driver")
     judged = [
         (judge_targets(subject, names, machine, ptx_isa=library.ptx_isa), count)
         for names, count in library.containers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterator, Sequence
 
 from ..facts import Needs
@@ -64,7 +65,10 @@ def blame_for(outcome: Outcome) -> Blame:
         return "host" if signature.at_start_up_is_host else signature.blame
     if name == "load":
         return "host" if outcome.result == "hang" else "image"
-    if outcome.result in ("wrong", "hang") or name in (*ESSENTIAL, *_BETWEEN_GPUS):
+    is_from_the_gpu = outcome.result == "crash" or re.search("CUDA|HIP|NCCL", outcome.detail)
+    if outcome.result in ("wrong", "hang") or (
+        name in (*ESSENTIAL, *_BETWEEN_GPUS) and is_from_the_gpu
+    ):
         return "host"
     return "image"
 
@@ -81,16 +85,24 @@ def _failure(outcome: Outcome, needs: Needs) -> Finding:
     if outcome.cured_by:
         fix = f"Set {outcome.cured_by}, with which it works on this machine."
     finding = Finding(f"smoke.{name}", "fail", message, fix, blame, _excerpt(outcome.detail))
-    if name == "ptx" and outcome.result == "error" and not (signature and blame == "host"):
+    if (
+        name == "ptx"
+        and re.search(r"cuModuleLoadData|error 801", outcome.detail)
+        and not (signature and blame == "host")
+    ):
+        # A driver that will not compile PTX may still run the job's cubins.
         return Finding("smoke.ptx", "skipped", f"{message} ({outcome.detail})")
-    if _is_used(name, needs) or (signature and signature.blame == "host"):
+    is_doubtful = name in _BETWEEN_GPUS and outcome.result == "error"
+    if _is_used(name, needs._replace(opaque=needs.opaque and not is_doubtful)) or (
+        signature and signature.blame == "host"
+    ):
         return finding
     return softened(finding, "The job is not known to use this.")
 
 
 def _is_used(name: str, needs: Needs) -> bool:
-    if name == "nms":
-        return "torchvision" in needs.packages
+    if name in ("nms", "triton"):
+        return ("torchvision" if name == "nms" else name) in needs.packages
     feature = "multi_gpu" if name in _BETWEEN_GPUS else name
     return (
         name in (*ESSENTIAL, "command")

@@ -41,7 +41,7 @@ class SmokeTest:
         names = [*_ON_EVERY_GPU, *({"triton"} & needs.features)]
         steps = [Step("load"), *(Step(name, gpu) for name in names for gpu in range(gpus))]
         steps += [Step("peer_copy", gpu) for gpu in range(1, gpus)]
-        steps += [Step("all_reduce")] if gpus > 1 else []
+        steps += [Step("all_reduce", gpus - 1)] if gpus > 1 else []
         return cls("torch_kernels", steps, python, deadline)
 
     @classmethod

@@ -10,6 +10,7 @@ import glob
 import importlib
 import importlib.util
 import os
+import tempfile
 from typing import Any
 
 from ..child import Send
@@ -97,6 +98,11 @@ class _Kernels:
     def triton(self, gpu: str) -> None:
         if importlib.util.find_spec("triton") is None:
             raise AbsentError("Triton is not installed")
+        self._need_capability(gpu, (7, 0), "support for Triton")
+        # Where torch.compile caches too, since the home folder may be read-only.
+        os.environ.setdefault(
+            "TRITON_CACHE_DIR", os.path.join(tempfile.gettempdir(), "podguard-triton")
+        )
         from .triton_kernel import add_one
 
         values = self._integers(128)
@@ -109,9 +115,9 @@ class _Kernels:
         values = self._integers(1 << 16)
         self._compare(values.to("cuda:0").to(gpu), values)
 
-    def all_reduce(self, _: str) -> None:
+    def all_reduce(self, last: str) -> None:
         nccl = importlib.import_module("torch.cuda.nccl")
-        parts = [self._integers(1 << 18, salt=n) for n in range(self.torch.cuda.device_count())]
+        parts = [self._integers(1 << 18, salt=n) for n in range(self.torch.device(last).index + 1)]
         on_gpus = [part.to(f"cuda:{index}") for index, part in enumerate(parts)]
         if not nccl.is_available(on_gpus):
             raise AbsentError("this PyTorch has no NCCL")

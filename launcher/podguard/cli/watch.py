@@ -63,7 +63,11 @@ def _at_rest(store: Store, run: Run) -> Run:
     deadline = time.monotonic() + _TIME_TO_NOTIFY
     while True:
         run = store.find(run.id)
-        if run.state is State.ACTIVE or run.announced or not run.spec.results.notify:
+        if (
+            run.state is State.ACTIVE
+            or run.announced == run.conclusion
+            or not run.spec.results.notify
+        ):
             return run
         if time.monotonic() > deadline or not ownership.has_owner(run.id):
             return run

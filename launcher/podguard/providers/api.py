@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -14,7 +15,7 @@ import tenacity
 
 from .. import transport
 from ..clock import Clock, Patience
-from .errors import OutageError, UnclearCreateError
+from .errors import OutageError, RateLimitedError, UnclearCreateError
 from .rate_limit import Priority, RateLimit
 
 _TIMEOUT = 20
@@ -34,15 +35,12 @@ class Answer:
         return f"{self.status} {self.detail}".strip()
 
 
-class _RateLimitedError(OutageError):
-    """The provider did nothing, so that even a create may be sent again."""
-
-
 class Api(ABC):
     title: str
 
     def __init__(self, url: str, key: str, clock: Clock, patience: Patience) -> None:
         self.url = url
+        self.key_id = hashlib.sha256(key.encode()).hexdigest()[:8]
         self._key = key
         self._clock = clock
         self._patience = patience
@@ -64,7 +62,7 @@ class Api(ABC):
     def create(self, method: str, path: str, body: Mapping[str, Any]) -> Answer:
         """Make the call that rents a pod. It is repeated only if it certainly had no effect."""
         try:
-            retrying = self._retrying(_RateLimitedError, _RATE_LIMITED_TRIES)
+            retrying = self._retrying(RateLimitedError, _RATE_LIMITED_TRIES)
             answer = retrying(self._send, method, path, body, Priority.NORMAL, _CREATE_TIMEOUT)
         except transport.NoAnswerError as error:
             kind = UnclearCreateError if error.sent else OutageError
@@ -109,7 +107,7 @@ class Api(ABC):
         answer = self._parse(response.status, response.data)
         self._note_limits(limit, answer, response.headers)
         if answer.status == 429:
-            raise _RateLimitedError(f"{self.title} answered {answer}")
+            raise RateLimitedError(f"{self.title} answered {answer}")
         return answer
 
     def _headers(self) -> dict[str, str]:

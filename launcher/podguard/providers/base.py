@@ -99,6 +99,8 @@ class Provider(ABC):
     """Whether the agent's port is raw TCP, so that TLS is ours to bring."""
     answers_at_once = False
     """Whether its answers are free of lag and of rate limits."""
+    key_id = ""
+    """Tells one key from another, and reveals neither."""
     registry: str | None = None
     """A registry that answers for every image, in place of the one in the image's name."""
 

@@ -15,6 +15,10 @@ class OutageError(ProviderError):
     """No usable answer came, and the request had no effect or may safely be repeated."""
 
 
+class RateLimitedError(OutageError):
+    """The provider did nothing, so that even a create may be sent again."""
+
+
 class UnclearCreateError(ProviderError):
     """The pod may exist or not. Look for its name; never send the request again."""
 

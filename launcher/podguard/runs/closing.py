@@ -34,7 +34,7 @@ def end(context: Context, conclusion: Conclusion) -> None:
 
 def hold(context: Context, conclusion: Conclusion) -> None:
     run, attempt = context.run, context.run.current
-    if attempt and attempt.phase is not Phase.DELETING:
+    if attempt and attempt.phase not in (Phase.CREATING, Phase.DELETING):
         advice = (
             f"`podguard attach {run.id}` takes the run up again; "
             f"`podguard cancel --discard {run.id}` deletes the pod with all on it."
@@ -46,13 +46,15 @@ def hold(context: Context, conclusion: Conclusion) -> None:
 
 
 def announce(context: Context) -> None:
-    """Post the report, once for each time that the run has come to rest."""
+    """Post the report, once for each outcome that the run comes to."""
     run = context.run
-    if run.announced or run.conclusion is None:
+    if run.conclusion is None or run.conclusion.outcome == (
+        run.announced and run.announced.outcome
+    ):
         return
     if not post_report(run, context.clock.now()):
         context.say("notify-failed", "The --notify URL did not accept the report.", level="warning")
-    run.announced = True
+    run.announced = run.conclusion
     if run.state is State.ENDED:
         run.spec = replace(run.spec, results=replace(run.spec.results, notify=None))
     context.save()
@@ -71,7 +73,7 @@ def _close(context: Context, conclusion: Conclusion) -> None:
 
 def _conclude(context: Context, conclusion: Conclusion, state: State) -> None:
     run = context.run
-    run.conclusion, run.state, run.announced = conclusion, state, False
+    run.conclusion, run.state = conclusion, state
     try:
         write_report(run, context.clock.now())
     except OSError as error:

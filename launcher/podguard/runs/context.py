@@ -14,11 +14,23 @@ from podguard_entrypoint.report import Blame, Finding
 from ..clock import Clock, Patience
 from ..planning.decision import spendable
 from ..providers.base import Pod, Provider
-from .records import Attempt, Phase, Reason, Run
+from .records import Attempt, Conclusion, Phase, Reason, Run
 from .store import Cancellation, Store
 
 _log = structlog.get_logger()
 _ACTIVITY_EVERY = 0.25
+OTHER_KEY = (
+    "it was rented with another key, perhaps of another account; if it is gone, "
+    "`podguard cancel --discard` takes it off the books"
+)
+
+
+class HoldError(Exception):
+    """The run cannot go on for now, and a pod remains."""
+
+    def __init__(self, conclusion: Conclusion) -> None:
+        super().__init__(conclusion.message)
+        self.conclusion = conclusion
 
 
 @dataclass
@@ -81,16 +93,24 @@ class Context:
 
     def note(self, attempt: Attempt, pod: Pod) -> None:
         """Record what the provider shows of a pod."""
-        facts = (True, pod.address or attempt.address, pod.region or attempt.region)
-        if facts != (attempt.seen, attempt.address, attempt.region):
-            attempt.seen, attempt.address, attempt.region = facts
+        facts = (True, self.provider.key_id, pod.address or attempt.address)
+        if facts != (attempt.seen, attempt.key_id, attempt.address):
+            attempt.seen, attempt.key_id, attempt.address = facts
+            attempt.region = pod.region or attempt.region
             attempt.host_cuda = pod.cuda or attempt.host_cuda
             self.save()
 
     def absence_is_certain(self, attempt: Attempt) -> bool:
         """A new pod can answer 404, so believe one only after the pod was seen or in due time."""
         is_old = self.clock.now() - attempt.answered >= self.patience.listing_lag
-        return attempt.seen or is_old or self.provider.answers_at_once
+        is_due = attempt.seen or is_old or self.provider.answers_at_once
+        return is_due and self.has_same_key(attempt)
+
+    def has_same_key(self, attempt: Attempt) -> bool:
+        cancellation = self.cancellation
+        return attempt.key_id in (None, self.provider.key_id) or bool(
+            cancellation and cancellation.discard
+        )
 
     @property
     def cancellation(self) -> Cancellation | None:

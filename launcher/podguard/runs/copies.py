@@ -25,7 +25,7 @@ class _StoppedError(Exception):
 
 class Copies:
     def __init__(self, run: Run, attempt: Attempt) -> None:
-        channel = Channel(run, attempt)
+        channel = self._channel = Channel(run, attempt)
         self._run = run
         self._results = Mirror(channel, run.results_folder, run.folder / f"have-{attempt.number}")
         self._incoming = run.folder / "checkpoints" / f"incoming-{attempt.number}"
@@ -52,8 +52,10 @@ class Copies:
         self.stop()
         if with_checkpoint:
             self._copy_checkpoint(progress)
+        # A restart may have wiped files from the pod of which we hold the only copy.
+        undisturbed = self._channel.call("status")[0]["boots"] == 1
         for _ in range(_FINAL_TRIES):
-            synced = self._results.sync("results", progress, prune=True)
+            synced = self._results.sync("results", progress, prune=undisturbed)
             if synced and synced.whole:
                 return synced
         raise AgentError("the results keep changing")

@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from podguard_entrypoint.agent.uploads import BadArchiveError, inside
 from .channel import AgentError, Channel, Progress, UnreachableError
 
 _PIECES_A_REQUEST = 500
+_LONGEST_LISTING = 900
 
 
 class Synced(NamedTuple):
@@ -44,25 +46,31 @@ class Mirror:
     def sync(self, what: str, progress: Progress, *, prune: bool) -> Synced | None:
         """Return None if the agent has nothing whole to list at the moment."""
         token = secrets.token_hex(8)
-        entries, unmatched = self._listing(what, token)
+        entries, unmatched = self._listing(what, token, progress)
         if entries is None:
             return None
         try:
             wanted = [(n, entry) for n, entry in enumerate(entries) if not self._has(entry)]
-            if prune:
+            if prune and not unmatched:
                 self._remove(self._have.keys() - {entry.name for entry in entries})
             whole = self._fetch(token, wanted, progress) if wanted else True
         except BadArchiveError as error:
             raise AgentError(str(error)) from None
         return Synced(len(entries), sum(e.size for e in entries), len(wanted), whole, unmatched)
 
-    def _listing(self, what: str, token: str) -> tuple[list[Entry] | None, list[str]]:
+    def _listing(
+        self, what: str, token: str, progress: Progress
+    ) -> tuple[list[Entry] | None, list[str]]:
         entries: list[Entry] = []
+        deadline = time.monotonic() + _LONGEST_LISTING
         while True:
             page, _ = self._channel.call("listing", what=what, token=token, start=len(entries))
             if page.get("expired"):
                 raise UnreachableError("the agent was restarted")
             if page.get("pending"):
+                if time.monotonic() > deadline:
+                    raise AgentError("the pod's disk does not answer")
+                progress(0, 0)
                 continue
             entries += (Entry(*row) for row in page["entries"])
             if page["total"] is None or len(entries) >= page["total"]:

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from .. import background, home, locks, providers
-from .records import Phase, Run, State
+from .records import Run, State
 from .store import Store
 
 
@@ -24,13 +24,13 @@ def start_supervisor(run: Run) -> subprocess.Popen[bytes]:
     return background.spawn(f"{__package__}.supervisor", run.id, log=run.folder / "supervisor.log")
 
 
-def reopen(store: Store, run_id: str) -> bool:
+def reopen(store: Store, run_id: str, *, may_start_pod: bool = True) -> bool:
     """Make a held run active again. Returns False if its last owner has not let go yet."""
     with locks.held_if_free(lock_path(run_id)) as mine:
         run = store.get(run_id)
         if mine and run and run.state is State.HELD:
             run.state, run.conclusion = State.ACTIVE, None
-            if run.current and run.current.phase is not Phase.DELETING:
+            if run.current and may_start_pod:
                 run.current.may_revive = True
             store.save(run)
         return mine

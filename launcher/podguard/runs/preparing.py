@@ -119,7 +119,7 @@ def record_failure(store: Store, run: Run, error: PodguardError) -> None:
     run.state, run.conclusion, run.ended = State.ENDED, for_error(error), run.created
     with contextlib.suppress(OSError):
         write_report(run, run.created)
-    run.announced = post_report(run, run.created)
+    post_report(run, run.created)
     run.spec = replace(run.spec, results=replace(run.spec.results, notify=None))
     store.save(run)
 
@@ -180,6 +180,11 @@ def _cautions(plan: Plan, provider: Provider) -> list[str]:
             f"{spec.terms.gpu_count} GPUs are rented for one process. To use them all: "
             f"podguard run -- torchrun --nproc-per-node {spec.terms.gpu_count} SCRIPT"
         )
+    cautions += [
+        f"{path} is not on the volume, so a restart or stop of the pod would erase it."
+        for path in (*spec.results.collect, spec.results.checkpoint_dir or "")
+        if path.startswith("/") and not f"{path}/".startswith(f"{spec.terms.volume_path}/")
+    ]
     if spec.terms.spot and not spec.results.checkpoint_dir:
         cautions.append("Without --checkpoint-dir, the job starts over whenever it is outbid.")
     balance, price = provider.balance(), first.offer.price

@@ -71,6 +71,8 @@ class Attempt:
     pod: str | None = None
     answered: float = 0
     """When the create call was over, from which time listing lag is counted."""
+    key_id: str | None = None
+    """Of the key that last reached the pod. To another account's key, every pod looks gone."""
     seen: bool = False
     """Whether the provider has shown the pod, after which a 404 can be believed."""
     twin_until: float | None = None
@@ -94,8 +96,8 @@ class Attempt:
     message: str = ""
     collected: bool = False
     keep_until: float | None = None
-    probably_outbid: bool = False
-    """Whether the pod was stopped under our eyes, so that waiting for its host is not worth it."""
+    seen_unfinished: bool = False
+    """Whether we were watching the job run when its pod stopped or fell silent."""
     may_revive: bool = True
     """Whether to start the pod if it is found stopped: once unasked, and again on `attach`."""
 
@@ -134,7 +136,7 @@ class Run:
     offers_valid_from: float = 0
     """Refusals for want of capacity before this time are forgotten, as stock changes."""
     rents_no_more: bool = False
-    announced: bool = False
+    announced: Conclusion | None = None
 
     @property
     def folder(self) -> Path:

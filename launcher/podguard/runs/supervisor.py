@@ -12,13 +12,12 @@ from podguard_entrypoint.errors import PodguardError
 from .. import locks, providers
 from ..clock import Clock, Patience
 from ..planning import dead_ends, lessons, ranking
-from ..planning.decision import decide, for_error
+from ..planning.decision import EXIT_NOT_GONE, decide, for_error
 from ..providers.errors import OutageError
 from . import closing, ownership, twins
-from .context import Context
+from .context import Context, HoldError
 from .phases import STEPS
 from .phases.creating import create
-from .phases.silence import HoldError
 from .records import Conclusion, Phase, State
 from .store import Store
 
@@ -27,25 +26,48 @@ _CRASHES_IN_A_ROW = 3
 
 
 def supervise(run_id: str, clock: Clock, patience: Patience) -> None:
-    """Drive a run until it ends or is held. Does nothing if it has an owner already."""
+    """Drive a run to its end, unless it has an owner. While a pod may be billing, come back."""
     store = Store()
+    give_up_at = None
+    while _own(store, run_id, clock, patience) and _may_be_billing(store, run_id):
+        give_up_at = give_up_at or clock.awake() + patience.offline
+        again_at = clock.awake() + 4 * patience.provider_poll
+        while clock.awake() < again_at and _may_be_billing(store, run_id):
+            clock.sleep(patience.retry)
+        if clock.awake() >= give_up_at or not _may_be_billing(store, run_id):
+            return
+        ownership.reopen(store, run_id, may_start_pod=False)
+
+
+def _own(store: Store, run_id: str, clock: Clock, patience: Patience) -> bool:
     with locks.held_if_free(ownership.lock_path(run_id)) as mine:
         run = store.get(run_id)
         if not mine or run is None:
-            return
+            return False
         provider = providers.connect(run.spec.endpoint, clock, patience)
         context = Context(run, store, provider, clock, patience)
         _drive(context)
         closing.announce(context)
-        give_up_at = clock.awake() + patience.twin + patience.delete
-        while twins.are_possible(context) and clock.awake() < give_up_at:
+        give_up_at = clock.awake() + patience.offline
+        while (
+            run.state is State.ENDED and twins.are_possible(context) and clock.awake() < give_up_at
+        ):
             twins.delete_any(context)
             clock.sleep(patience.provider_poll)
+        return True
+
+
+def _may_be_billing(store: Store, run_id: str) -> bool:
+    run = store.find(run_id)
+    return run.state is State.HELD and bool(
+        run.conclusion and run.conclusion.exit_code == EXIT_NOT_GONE
+    )
 
 
 def _drive(context: Context) -> None:
     crashes = 0
     while context.run.state is State.ACTIVE:
+        began = context.clock.awake()
         try:
             _step(context)
             crashes = 0
@@ -53,10 +75,10 @@ def _drive(context: Context) -> None:
             closing.hold(context, hold.conclusion)
         except Exception as error:
             _log.exception("crashed")
-            crashes += 1
+            crashes = crashes + 1 if context.clock.awake() - began < context.patience.glance else 1
             if crashes >= _CRASHES_IN_A_ROW:
                 _wind_down(context, error)
-            context.clock.sleep(context.patience.retry)
+            context.clock.sleep(context.patience.provider_poll)
 
 
 def _step(context: Context) -> None:
@@ -77,7 +99,11 @@ def _rent(context: Context) -> None:
     try:
         offers = context.provider.offers(learnt.terms, ranking.hints(spec.wish, learnt))
     except PodguardError as error:
-        lasts = context.patience.delete if isinstance(error, OutageError) else None
+        lasts = (
+            max(context.patience.outage, spec.limits.wait)
+            if isinstance(error, OutageError)
+            else None
+        )
         return _wait_or_end(context, for_error(error), lasts)
     candidates = ranking.rank(offers, spec.wish, learnt)
     _tell_what_changed(context, candidates, learnt)

@@ -77,7 +77,7 @@ class _Sweeper:
         if pod and attempt and attempt.phase is Phase.DELETING:
             swept = self._delete(pod, run.id)
         if not self._dry_run and swept.action != "failed":
-            ownership.reopen(self._store, run.id)
+            ownership.reopen(self._store, run.id, may_start_pod=False)
             ownership.start_supervisor(run)
         return swept
 

@@ -188,6 +188,8 @@ class VastFace:
         pod = self._world.visible(number)
         if pod is None or request.key:  # this stands for another host, which must never see a key
             return Reply(403, b"AccessDenied")
+        if not pod.starts:
+            return Reply(200, f"Error response from daemon: No such container: C.{pod.id}".encode())
         return Reply(200, "\n".join(pod.container_log).encode())
 
 

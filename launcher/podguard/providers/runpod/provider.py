@@ -30,6 +30,7 @@ class RunPod(Provider):
     def __init__(self, api: RunPodApi, proxy: str, registry: str | None = None) -> None:
         self._api = api
         self._proxy = proxy
+        self.key_id = api.key_id
         self.registry = registry
 
     def accept(self, terms: Terms) -> Terms:

@@ -29,6 +29,7 @@ class Vast(Provider):
 
     def __init__(self, api: VastApi, registry: str | None = None) -> None:
         self._api = api
+        self.key_id = api.key_id
         self.registry = registry
 
     def accept(self, terms: Terms) -> Terms:

@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from podguard_entrypoint.agent.protocol import PORT
 
+from ...planning.decision import EXIT_NOT_GONE
 from ...planning.ranking import Candidate
 from ...providers import errors
 from ...providers.base import Pod, PodRequest, Terms
 from .. import injection
-from ..context import Context
-from ..records import Attempt, Phase, Reason
+from ..context import Context, HoldError
+from ..records import Attempt, Conclusion, Phase, Reason
 
 _PRICE_TOLERANCE = 1.1  # a pod's price may include its disks
 
@@ -31,6 +32,7 @@ def create(context: Context, candidate: Candidate, terms: Terms) -> None:
         fingerprint=fingerprint,
         min_cuda=candidate.min_cuda,
         price=offer.price,
+        key_id=provider.key_id,
     )
     request = PodRequest(
         name=attempt.name,
@@ -73,8 +75,14 @@ def resolve_unclear_create(context: Context, attempt: Attempt) -> None:
         if pods:
             context.note(attempt, pods[0])
             return _adopt(context, attempt, pods[0], billed_from=attempt.began)
-        if waited >= (lag if pods is not None else patience.delete):
+        if pods is not None and waited >= lag:
             break
+        if pods is None and waited >= lag + patience.delete:
+            message = (
+                f"A pod named {attempt.name} may exist and be billing, but {context.provider.title} "
+                "cannot be asked. Run `podguard sweep` once it can."
+            )
+            raise HoldError(Conclusion("pod-not-gone", EXIT_NOT_GONE, message))
         clock.sleep(patience.retry * 3)
     attempt.twin_until = clock.now() + (patience.twin if lag else 0)
     reason = Reason.UNANSWERED if attempt.message else Reason.CUT_OFF

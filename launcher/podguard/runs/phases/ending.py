@@ -7,16 +7,14 @@ from collections.abc import Iterator
 
 from ...planning.decision import EXIT_LIMIT, EXIT_NO_POD, EXIT_NOT_GONE
 from ...providers.base import PodState
-from ...providers.errors import ProviderError, RefusedError
+from ...providers.errors import NotNowError, ProviderError, RefusedError
 from ..channel import Channel, UnreachableError
-from ..context import Context
+from ..context import OTHER_KEY, Context, HoldError
 from ..records import Attempt, Conclusion, Phase, Reason
-from .silence import HoldError
 
 _FAULTY_FOR = 24 * 3600
 _TRIES_WITH_A_BAD_KEY = 4
 _TRIES_WHEN_OUTBID = 4
-_CUT_SHORT = (None, Reason.LOST, Reason.OUTBID)
 
 
 def delete(context: Context, attempt: Attempt) -> None:
@@ -26,14 +24,19 @@ def delete(context: Context, attempt: Attempt) -> None:
     problem = "it is still listed"
     for number in _tries(context, context.patience.delete):
         try:
-            attempt.seen |= provider.delete(pod)
+            if provider.delete(pod):
+                attempt.seen, attempt.key_id = True, provider.key_id
             if provider.get(pod, urgent=True) is None and context.absence_is_certain(attempt):
                 return _gone(context, attempt)
+            if not context.has_same_key(attempt):
+                problem = OTHER_KEY
+                break
         except ProviderError as error:
             problem = str(error)
             context.doing(f"Deleting the pod: {error}")
             with contextlib.suppress(UnreachableError):  # its own key may still work
                 Channel(context.run, attempt).call("dismiss")
+                attempt.key_id = None  # whichever key replaces this one will find the pod gone
             if isinstance(error, RefusedError) and number >= _TRIES_WITH_A_BAD_KEY:
                 break
     message = (
@@ -54,6 +57,9 @@ def stop(context: Context, attempt: Attempt) -> None:
             found = provider.get(pod, urgent=True)
             if found is None and context.absence_is_certain(attempt):
                 return context.give_up(attempt, Reason.LOST, "The pod is gone.")
+            if found and found.state is PodState.FAILED:  # a host that comes back would bill again
+                with contextlib.suppress(NotNowError):
+                    provider.stop(pod)
             if found and found.state in (PodState.STOPPED, PodState.FAILED):
                 attempt.stop_meter(context.clock.now())
                 attempt.may_revive &= not (context.cancellation or context.is_over_budget(attempt))
@@ -81,8 +87,7 @@ def revive(context: Context, attempt: Attempt) -> None:
         _start(context, attempt)
     if attempt.phase is not Phase.STOPPED:
         return None
-    has_finished = attempt.job_exit_code is not None and attempt.reason in (None, Reason.FINISHED)
-    if context.run.spec.may_start_over and attempt.reason in _CUT_SHORT and not has_finished:
+    if _may_be_written_off(context, attempt):
         if attempt.offer.bid:
             return context.give_up(attempt, Reason.OUTBID, "The pod was outbid.")
         return context.give_up(attempt, Reason.LOST, "The pod cannot be reached or started again.")
@@ -91,20 +96,35 @@ def revive(context: Context, attempt: Attempt) -> None:
     raise HoldError(Conclusion("uncollected", EXIT_LIMIT if at_limit else EXIT_NO_POD, message))
 
 
+def _may_be_written_off(context: Context, attempt: Attempt) -> bool:
+    """Only if the job will run again anyway, and the pod's disk cannot hold a finished one."""
+    spec = context.run.spec
+    is_unknown = attempt.reason is None and attempt.job_exit_code is None
+    was_cut_short = attempt.reason in (Reason.LOST, Reason.OUTBID) or (
+        is_unknown and attempt.seen_unfinished
+    )
+    loses_nothing = was_cut_short or (is_unknown and spec.terms.volume is not None)
+    return spec.may_start_over and loses_nothing and not context.cancellation
+
+
 def _start(context: Context, attempt: Attempt) -> None:
     provider, pod, limits = context.provider, str(attempt.pod), context.run.spec.limits
     channel, cancellation = Channel(context.run, attempt), context.cancellation
     context.doing("Starting the pod")
-    patience = context.patience.port if attempt.probably_outbid else context.patience.revive
+    is_outbid = attempt.seen_unfinished and attempt.offer.bid is not None
+    patience = context.patience.port if is_outbid else context.patience.revive
     for number in _tries(context, max(patience, limits.wait)):
         with contextlib.suppress(UnreachableError):
             channel.call("status")
             attempt.billing_since = attempt.billing_since or context.clock.now()
+            attempt.seen_unfinished = False
             return context.move(attempt, Phase.WORKING)
         if context.cancellation != cancellation:
             break
         try:
             found = provider.get(pod)
+            if found is None and not context.has_same_key(attempt):
+                break
             if found is None:
                 return context.give_up(attempt, Reason.LOST, "The pod is gone.")
             context.note(attempt, found)
@@ -113,7 +133,7 @@ def _start(context: Context, attempt: Attempt) -> None:
             attempt.billing_since = attempt.billing_since or context.clock.now()
         except ProviderError as error:
             context.doing(f"Waiting for the pod's host: {error}")
-            if attempt.probably_outbid and number >= _TRIES_WHEN_OUTBID:
+            if is_outbid and number >= _TRIES_WHEN_OUTBID:
                 break
     return context.move(attempt, Phase.STOPPING)
 

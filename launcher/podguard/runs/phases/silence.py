@@ -5,16 +5,8 @@ from __future__ import annotations
 from ...planning.decision import EXIT_PROVIDER
 from ...providers.base import Pod, PodState
 from ...providers.errors import ProviderError
-from ..context import Context
+from ..context import OTHER_KEY, Context, HoldError
 from ..records import Attempt, Conclusion, Phase, Reason
-
-
-class HoldError(Exception):
-    """The run cannot go on for now, and a pod remains."""
-
-    def __init__(self, conclusion: Conclusion) -> None:
-        super().__init__(conclusion.message)
-        self.conclusion = conclusion
 
 
 class Silence:
@@ -28,6 +20,7 @@ class Silence:
         self._running_since: float | None = None
         self._next_look = 0.0
         self._warned = False
+        self._was_running = False
 
     def broken(self) -> None:
         if self._warned:
@@ -39,6 +32,7 @@ class Silence:
         """Wait a little, and move the attempt on if the pod turns out to be gone or stopped."""
         context, clock, patience = self._context, self._context.clock, self._context.patience
         if self._since is None:
+            self._was_running = self._was_just_running()
             self._since, self._next_look = clock.awake(), clock.awake() + patience.retry
         waited = clock.awake() - self._since
         if waited >= patience.provider_poll and not self._warned:
@@ -58,8 +52,13 @@ class Silence:
             return context.give_up(attempt, Reason.CANCELLED, "The run was cancelled.")
         try:
             pod = context.provider.get(str(attempt.pod))
+            if pod is None and not context.has_same_key(attempt):
+                raise ProviderError(OTHER_KEY)
         except ProviderError as error:
-            self._running_since = None
+            self._running_since, self._was_running = (
+                None,
+                self._was_running and waited < context.patience.glance,
+            )
             if waited >= context.patience.offline:
                 message = f"Neither the pod nor its provider answers ({error})."
                 raise HoldError(Conclusion("unreachable", EXIT_PROVIDER, message)) from None
@@ -84,7 +83,7 @@ class Silence:
         context, attempt = self._context, self._attempt
         attempt.stop_meter(context.clock.now())
         if attempt.job_started:
-            attempt.probably_outbid = bool(attempt.offer.bid) and self._was_just_running()
+            attempt.seen_unfinished = self._was_running
             context.move(attempt, Phase.STOPPED)
         elif attempt.offer.bid:
             context.give_up(attempt, Reason.OUTBID, "The pod was outbid.")
@@ -113,4 +112,5 @@ class Silence:
             context.give_up(attempt, *stop, then=Phase.STOPPING)
         elif waited >= patience.silence and (attempt.reason or context.run.spec.may_start_over):
             # Any other job may be running well behind a broken proxy, and gets its whole time.
+            attempt.seen_unfinished = self._was_running
             context.move(attempt, Phase.STOPPING)

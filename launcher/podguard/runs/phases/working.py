@@ -53,7 +53,7 @@ def work(context: Context, attempt: Attempt) -> None:
 
 def job_of(run: Run, attempt: Attempt) -> protocol.Job:
     spec, task = run.spec, run.spec.task
-    moved = (a.number for a in run.attempts if a.reason is Reason.REJECTED and a is not attempt)
+    moved = (a.number for a in run.attempts if a.reason is Reason.REJECTED and a.job_started)
     return protocol.Job(
         run=run.id,
         attempt=attempt.number,
@@ -165,6 +165,13 @@ class _Worker:
         archives = {"project": run.folder / "project.tar.gz"}
         if checkpoint := copies.checkpoint_archive(run, self._attempt):
             archives["checkpoint"] = checkpoint
+        elif (
+            run.spec.results.checkpoint_dir
+            and not run.spec.terms.volume
+            and any(a.job_started for a in run.attempts)
+        ):
+            text = f"No whole checkpoint came from {run.spec.results.checkpoint_dir}, so the job starts over."
+            context.say("no-checkpoint", text, level="warning")
 
         def progress(done: int, total: int) -> None:
             context.doing(f"Uploading: {size(done)} of {size(total)}")

@@ -1,0 +1,55 @@
+# Every target sets up what it needs in .venv, given only Python 3.11 or later and make.
+PYTHON ?= python3
+TEST_PARTS ?= $(HOME)/.cache/podguard-parts
+export TEST_PARTS
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test test-pythons test-gpu test-live chaos bench lint parts pyz lock
+
+demo: $(READY)  # with a fresh state, since podguard would otherwise remember the lying tag
+	@state=$$(mktemp -d); PODGUARD_HOME=$$state $(BIN)/podguard run examples/train.py --gpu any --provider sim; \
+	status=$$?; rm -rf $$state; exit $$status
+
+test: $(READY)
+	$(BIN)/pytest -q -n 5 --dist loadgroup
+
+test-pythons: parts  # the entrypoint, on the oldest and the newest Python
+	$(TEST_PARTS)/python-oldest/bin/python -m pytest -q -p no:cacheprovider -m "not heavy" tests/entrypoint
+	$(TEST_PARTS)/python-newest/bin/python -m pytest -q -p no:cacheprovider -m "not heavy" tests/entrypoint
+
+test-gpu: $(READY)  # TORCH_PYTHON names a Python with a torch for this GPU
+	TEST_NEEDS_GPU=1 $(BIN)/pytest -q -s -m gpu tests/system/test_real_gpu.py
+
+test-live: $(READY)  # rents a real pod for a few minutes
+	$(BIN)/python -m tests.live
+
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos 1000
+
+bench: $(READY) parts
+	$(BIN)/python -m benchmarks $(ONLY)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+parts:
+	PYTHON=$(PYTHON) scripts/install-parts
+
+pyz:
+	mkdir -p dist
+	PYTHONPATH=entrypoint $(PYTHON) -m podguard_entrypoint.archive dist/podguard-entrypoint.pyz
+
+lock: $(READY)
+	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet -o requirements-dev.txt
+
+# torch stands outside the lock, because which of its wheels is wanted depends on the machine.
+$(READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q --no-deps -e .
+	touch $@

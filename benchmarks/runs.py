@@ -1,0 +1,173 @@
+"""Runs against the simulator."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+from podguard.runs.store import Store
+from podguard.sim.scenario import Gpu, Image
+from tests.support import write
+from tests.support.machines import card
+from tests.support.rentals import A40, BLACKWELL, PODGUARD, run_job, settings_for, simulator
+
+from .measuring import SCRIPTS, Cost, Row, at_most, once, side_by_side
+
+HEAVY_JOB = """\
+import hashlib, os, sys
+digest = hashlib.sha256()
+with open("result", "wb") as file:
+    for _ in range(2000):
+        block = os.urandom(10**6)
+        digest.update(block), file.write(block)
+for number in range(10**6):
+    print(number)
+print(digest.hexdigest())
+"""
+
+
+def measure():
+    yield from latencies()
+    yield heavy_job()
+    yield from scaling()
+    yield many_at_once()
+
+
+@contextlib.contextmanager
+def cloud(**changes):
+    with simulator(**changes) as started, mock.patch.dict(os.environ, settings_for(started)):
+        yield started.world
+
+
+def latencies():
+    gpus = (Gpu(BLACKWELL, 0.3), Gpu(A40, 0.4))
+    with cloud(gpus=gpus, images=(Image(torch="2.4.1+cu124"),), first_kernel_seconds=0) as world:
+        seen, delete = [], world.delete
+
+        def note_and_delete(pod, by):
+            (folder,) = pod.workspace.glob(".podguard/*/attempt-*")
+            state = json.loads((folder / "state.json").read_text())
+            seen.append(state | {"deleted": time.time(), "born": (folder / "born").stat().st_mtime})
+            delete(pod, by)
+
+        world.delete = note_and_delete
+        run_job("")
+    rejected, passed = seen
+    delay = rejected["deleted"] - rejected["since"]
+    yield Row(
+        "From a failing verdict to the delete call",
+        f"{delay:.3f} s",
+        "",
+        f"{delay:.3f} s",
+        "under 1 s",
+        delay < 1,
+    )
+
+    (gate,) = side_by_side(partial(once, SCRIPTS / "podguard-entrypoint", env=card()), times=3)
+    start_up = passed["job_started"] - passed["born"]
+    more = start_up - gate.seconds
+    measure = "From a reachable pod to the job's start; against the gate alone"
+    yield Row(
+        measure,
+        f"{start_up:.2f} s",
+        f"{gate.seconds:.2f} s",
+        f"{more:.2f} s more",
+        "at most 2 s more",
+        more <= 2,
+    )
+
+
+def heavy_job():
+    write({"job.py": HEAVY_JOB})
+    peaks = {"podguard run": 0, "supervisor": 0, "agent": 0}
+    with cloud(), open("../output", "w+") as output:
+        began = time.monotonic()
+        process = subprocess.Popen(
+            [*PODGUARD, "run", "job.py"], stdout=output, stderr=subprocess.DEVNULL
+        )
+        while process.poll() is None:
+            time.sleep(0.1)
+            for name, mib in peak_memory(process.pid):
+                peaks[name] = max(peaks[name], mib)
+        seconds = time.monotonic() - began
+        output.seek(0)
+        *numbers, digest = output.read().split()
+    with next(Path("outputs").glob("*/result")).open("rb") as file:
+        whole = hashlib.file_digest(file, "sha256").hexdigest() == digest
+    whole &= numbers == [str(number) for number in range(10**6)]
+    shutil.rmtree("outputs")
+    home, pod = peaks["podguard run"] + peaks["supervisor"], peaks["agent"]
+    result = f"{'whole' if whole else 'DAMAGED'}; {home:.0f} MiB at home, {pod:.0f} MiB in the pod"
+    met = whole and min(peaks.values()) > 0 and max(home, pod) < 150
+    return Row(
+        "A 2 GB result and a million lines",
+        f"{seconds:.0f} s",
+        "",
+        result,
+        "whole, under 150 MiB each",
+        met,
+    )
+
+
+def peak_memory(command):
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, TypeError):
+            words = (folder / "cmdline").read_text()
+            roles = {
+                "podguard run": folder.name == str(command),
+                "supervisor": "runs.supervisor" in words,
+                "agent": words.endswith("agent.pyz\0"),
+            }
+            peak = int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) / 1024
+            yield from ((name, peak) for name, is_it in roles.items() if is_it)
+
+
+def scaling():
+    def timed(source):
+        began = time.monotonic()
+        assert run_job(source).returncode == 0
+        return Cost(time.monotonic() - began, 0)
+
+    def files(count):
+        write({f"data/{number}": "in" for number in range(count)})
+        cost = timed(f"for n in range({count}): open(f'{{n}}.out', 'w').write('out')")
+        shutil.rmtree("data")
+        return cost
+
+    def past_runs(count):
+        store = Store()
+        known = store.all()
+        for number in range(len(known), count):
+            store.save(replace(known[-1], id=f"{number:08}"))
+        commands = (("ps", "--all"), ("sweep",), ("run", "--", "true"))
+        return Cost(sum(once(*PODGUARD, *command).seconds for command in commands), 0)
+
+    with cloud():
+        for name, cost, count in [
+            ("files up and down", files, 1000),
+            ("lines", lambda count: timed(f"for n in range({count}): print(n)"), 100_000),
+            ("past runs (`ps`, `sweep` and a run)", past_runs, 300),
+        ]:
+            few, many = cost(count), cost(count * 10)
+            yield at_most(f"{count * 10:,} {name}; against a tenth", many, few, 10)
+
+
+def many_at_once(count=50):
+    with cloud(calls_per_minute=180, boot_seconds=5, listing_lag_seconds=2) as world:
+        began = time.monotonic()
+        command = [*PODGUARD, "run", "--", "sleep", "5"]
+        processes = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(count)]
+        succeeded = sum(process.wait() == 0 for process in processes)
+        refused, left = sum(call.status == 429 for call in world.calls), len(world.living)
+        ours = f"{len(world.calls)} calls in {time.monotonic() - began:.0f} s"
+    result = f"{succeeded} succeeded, {refused} calls refused, {left} pods left"
+    met = (succeeded, refused, left) == (count, 0, 0)
+    return Row(f"{count} runs at once", ours, "180 calls a minute", result, "none refused", met)

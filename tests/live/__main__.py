@@ -1,0 +1,130 @@
+import contextlib
+import secrets
+import signal
+import sys
+import tempfile
+import time
+
+import structlog
+
+from podguard import locks, providers
+from podguard.cli.run import COMMAND, run
+from podguard.cli.run_options import request_of
+from podguard.clock import Clock, Patience
+from podguard.providers.errors import ProviderError
+from podguard.runs import ownership, preparing, supervisor
+from podguard.runs.channel import AgentError, Channel, UnreachableError
+from podguard.runs.context import Context
+from podguard.runs.phases import STEPS
+from podguard.runs.phases.creating import create
+from podguard.runs.phases.working import job_of
+from podguard.runs.records import Phase, State
+from podguard.runs.store import Store
+from podguard_entrypoint.agent.protocol import Plan
+from podguard_entrypoint.errors import PodguardError
+
+from .assumptions import ALL
+
+ARGUMENTS = "--min-vram 0 --max-price 0.6 --budget 0.5 --boot-timeout 20m -- true"
+TRANSIENT = (UnreachableError, AgentError, ProviderError)
+
+
+class LivePod:
+    def __init__(self, context):
+        self.context, self.provider, self.patience = context, context.provider, context.patience
+        self.attempt = context.run.current
+        self.id, self.channel = self.attempt.pod, Channel(context.run, self.attempt)
+
+    def soon(self, condition, seconds=180):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self.context.is_over_budget(self.attempt):
+            with contextlib.suppress(*TRANSIENT):
+                if condition():
+                    return True
+            with contextlib.suppress(*TRANSIENT):
+                self._state()  # the address can change
+            time.sleep(1)
+        return False
+
+    def reaches(self, state):
+        return self.soon(lambda: self._state() is state)
+
+    def boots(self):
+        return self.channel.call("status")[0]["boots"]
+
+    def first_gate(self):
+        plan = Plan(60, 60, 60, lifetime=self.context.affordable_seconds(self.attempt))
+        self.channel.call("configure", job=self._job()._asdict(), plan=plan._asdict())
+        self.soon(lambda: self.channel.call("status")[0]["first_gate"])
+        return self.channel.call("status")[0]["first_gate"]
+
+    def shell(self, script, may_be_cut_off=False):
+        job, session = self._job()._replace(command=["sh", "-c", script]), secrets.token_hex(4)
+        with contextlib.suppress(*TRANSIENT if may_be_cut_off else ()):
+            self.channel.call(
+                "exec_start", session=session, job=job._asdict(), interactive=False, terminal=None
+            )
+            self.channel.call("exec_read", session=session, offset=0)
+
+    def _job(self):
+        return job_of(self.context.run, self.attempt)
+
+    def _state(self):
+        if pod := self.provider.get(self.id):
+            self.context.note(self.attempt, pod)
+        return pod and pod.state
+
+
+def rent(context, plan):
+    for candidate in plan.usable[:5]:
+        create(context, candidate, plan.spec.terms)
+        while (attempt := context.run.current) and attempt.phase is not Phase.WORKING:
+            STEPS[attempt.phase](context, attempt)
+        if context.run.current:
+            return LivePod(context)
+        if context.run.rented:
+            break
+    raise PodguardError("no pod came up")
+
+
+def try_all(pod):
+    failures = 0
+    for assumption in ALL:
+        try:
+            verdict = "holds" if assumption(pod) else "FAILS"
+        except (*TRANSIENT, AttributeError, TypeError) as error:
+            verdict = f"FAILS ({error})"
+        failures += verdict != "holds"
+        print(f"{verdict}: {assumption.__name__.replace('_', ' ')}", flush=True)
+    return failures
+
+
+def main():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
+    store, clock, patience = Store(), Clock(), Patience()
+    with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
+        parsed = run.make_context("run", ARGUMENTS.split())
+        plan = preparing.plan(request_of(parsed.params, parsed.meta[COMMAND]), store)
+        stored = preparing.commit(plan, store)
+    # The run is on the books like any other, so a sweep finds its pod whatever happens here.
+    context = Context(stored, store, providers.connect(plan.spec.endpoint), clock, patience)
+    try:
+        with locks.held(ownership.lock_path(stored.id)):
+            failures = try_all(rent(context, plan))
+    finally:
+        store.request_cancel(stored.id, signal.SIGTERM, discard=True)
+        supervisor.supervise(stored.id, clock, patience)
+        ended = store.find(stored.id)
+        print(
+            f"Spent ${ended.cost(time.time()):.3f}.",
+            "No pod is left." if ended.state is State.ENDED else ended.conclusion.message,
+        )
+    return 1 if failures or ended.state is not State.ENDED else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except PodguardError as problem:
+        sys.exit(f"podguard: {problem}")

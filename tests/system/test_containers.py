@@ -1,0 +1,389 @@
+"""The entrypoint, `wrap` and the Docker provider, on a real engine and a real registry."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+import docker
+import pytest
+
+from podguard.providers.docker import DockerProvider
+from podguard.sim.pod import Pod
+from podguard_entrypoint import archive
+from tests.support import CARD, ROOT, conformance, eventually, parts, run, write
+from tests.support.machines import card, torch_files
+from tests.support.registries import Registry
+from tests.support.rentals import podguard, podguard_json, results, run_job
+
+pytestmark = pytest.mark.xdist_group("docker")
+
+SITE = "usr/lib/python3/dist-packages"
+ISOLATED = ["--bridge", "none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"]
+IDLE = "trap 'exit 42' TERM; echo ready; while :; do sleep 0.1; done"
+
+
+def on_card(sm=86, **settings):
+    return {
+        "SIMCARD": card(sm, **settings)["SIMCARD"],
+        "PYTHONPATH": "/card",
+        "PODGUARD_STATIC": "1",
+    }
+
+
+def root_file_system(*, python=True, torch=True):
+    """No base can be pulled, so make one of busybox and this machine's Python. It has no CA files."""
+    busybox, buffer = parts.program("busybox"), io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as tar:
+
+        def add(name, content=b"", **facts):
+            member = tarfile.TarInfo(name)
+            for key, value in {"size": len(content), "mode": 0o755, **facts}.items():
+                setattr(member, key, value)
+            tar.addfile(member, io.BytesIO(content))
+
+        tar.add(busybox, "bin/busybox")
+        for name in set(run(busybox, "--list").stdout.split()) - {"busybox"}:
+            add(f"bin/{name}", type=tarfile.SYMTYPE, linkname="busybox")
+        add("usr/bin/env", type=tarfile.SYMTYPE, linkname="/bin/busybox")
+        add("tmp", type=tarfile.DIRTYPE, mode=0o1777)
+        if python:
+            library = Path(
+                run("/usr/bin/python3", "-c", "import os; print(os.__file__)").stdout
+            ).parent
+            linked = run(
+                "ldd", "/usr/bin/python3", *library.glob("lib-dynload/*.so")
+            ).stdout.split()
+            for path in {
+                "/usr/bin/python3",
+                *(w for w in linked if w.startswith("/") and w[-1] != ":"),
+            }:
+                tar.add(path)
+            unneeded = ("/test/", "/config-3", "sitecustomize")
+            tar.add(
+                library, filter=lambda m: None if any(part in m.name for part in unneeded) else m
+            )
+            tar.add(CARD, "card")
+        for name, content in torch_files().items() if torch else ():
+            add(f"{SITE}/{name}", content.encode())
+    return buffer.getvalue()
+
+
+@pytest.fixture(scope="module")
+def engine():
+    dockerd = parts.program("dockerd")
+    if os.geteuid():
+        pytest.skip("needs root, to start a Docker engine")
+    folder = tempfile.mkdtemp(prefix="engine")
+    host = f"unix://{folder}/docker.sock"
+    places = [f"--{name}={folder}/{name}" for name in ("data-root", "exec-root", "pidfile")]
+    with open(f"{folder}/log", "w") as log:
+        daemon = subprocess.Popen(
+            [dockerd, "--host", host, *places, *ISOLATED], stdout=log, stderr=log
+        )
+
+    def connect():
+        with contextlib.suppress(docker.errors.DockerException):
+            return docker.DockerClient(host)
+
+    try:
+        client = eventually(connect)
+        client.host = host
+        for name, contents in {
+            "base": {},
+            "bare": {"torch": False},
+            "shell": {"python": False},
+        }.items():
+            client.api.import_image_from_data(
+                root_file_system(**contents),
+                name,
+                changes=["ENV PATH=/usr/local/bin:/usr/bin:/bin"],
+            )
+        yield client
+    finally:
+        daemon.terminate()
+        daemon.wait()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def use_engine(engine, isolated, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", engine.host)
+    yield
+    for container in engine.containers.list(all=True):
+        container.remove(force=True)
+
+
+def build(engine, dockerfile, tag, **arguments):
+    with tempfile.TemporaryDirectory() as context:
+        write({"Dockerfile": dockerfile, "podguard-entrypoint.pyz": archive.build()}, context)
+        Path(context, "podguard-entrypoint.pyz").chmod(0o755)
+        engine.images.build(
+            path=context, tag=tag, buildargs=arguments, network_mode="none", forcerm=True
+        )
+    return tag
+
+
+def recipe(name):
+    return (ROOT / "images" / f"{name}.Dockerfile").read_text()
+
+
+@pytest.fixture(scope="module")
+def guarded(engine):
+    return build(engine, recipe("runpod"), "guarded", BASE="base", GPUS="A40")
+
+
+def start(engine, image, command=None, **options):
+    return engine.containers.run(image, command, detach=True, **{"network_mode": "none", **options})
+
+
+def finish(container):
+    return container.wait(timeout=100)["StatusCode"], container.logs(stderr=False).decode()
+
+
+def test_a_build_fails_for_gpus_that_it_could_not_run_on(engine):
+    with pytest.raises(docker.errors.BuildError, match="code: 80") as failure:
+        build(engine, recipe("runpod"), "never", BASE="base")
+    assert "RTX 5090" in str(list(failure.value.build_log))
+    with pytest.raises(docker.errors.BuildError, match="code: 80"):
+        build(engine, recipe("rocm"), "never", BASE="base")
+
+
+def test_the_cuda_and_rocm_recipes_build_on_bases_that_fit(engine):
+    assert finish(
+        start(
+            engine,
+            build(engine, recipe("cuda"), "cuda", BASE="base", GPUS="A40"),
+            "echo ran",
+            environment=on_card(),
+        )
+    ) == (0, "ran\n")
+    rocm = f"""FROM base
+        RUN echo "hip = '7.2'" > /{SITE}/torch/version.py && mkdir /{SITE}/amd_torch_device_gfx942-1.dist-info"""
+    assert build(engine, recipe("rocm"), "rocm", BASE=build(engine, rocm, "rocm-base"))
+
+
+@pytest.mark.parametrize(
+    ("env", "exit_code"),
+    [
+        (on_card(), 0),
+        (on_card(120), 80),
+        (on_card(cuda="11.8"), 81),
+        (on_card(fault="ecc"), 82),
+        (on_card() | {"PODGUARD_REQUIRE": "absent"}, 83),
+        ({}, 84),
+    ],
+)
+def test_the_job_starts_only_after_a_pass_also_without_root_on_a_read_only_disk(
+    engine, guarded, env, exit_code
+):
+    container = start(engine, guarded, "echo ran", environment=env, user="1234", read_only=True)
+    assert finish(container) == (exit_code, "" if exit_code else "ran\n"), container.logs()
+
+
+@pytest.mark.parametrize("on_exit", ["exit", "stop"])
+def test_the_job_gets_its_terminal_and_its_signals(engine, guarded, on_exit):
+    env = on_card() | {"PODGUARD_ON_EXIT": on_exit}
+    container = start(
+        engine,
+        guarded,
+        ["sh", "-c", f"test -t 0 && {IDLE}"],
+        environment=env,
+        tty=True,
+        stdin_open=True,
+    )
+    eventually(lambda: b"ready" in container.logs())
+    container.stop(timeout=60)
+    assert finish(container)[0] == 42
+
+
+def test_as_pid_1_it_reaps_orphans(engine, guarded):
+    job = "import os, time; os.system('(sleep 0.1 &)'); time.sleep(1); os.system('ps -o stat')"
+    exit_code, states = finish(
+        start(
+            engine,
+            guarded,
+            ["python3", "-c", job],
+            environment=on_card() | {"PODGUARD_ON_EXIT": "stop"},
+        )
+    )
+    assert (exit_code, "STAT" in states, "Z" in states) == (0, True, False)
+
+
+def test_docker_stop_ends_a_gate_that_hangs(engine, guarded):
+    container = start(engine, guarded, "echo ran", environment=on_card(fault="hang"))
+    eventually(lambda: len(container.top()["Processes"]) > 1)
+    container.stop(timeout=50)
+    assert finish(container) == (143, "")
+
+
+@pytest.fixture
+def rented(cloud, tmp_path):
+    """A pod in the simulator's books, and the options that make a container that pod."""
+    simulator = cloud()
+    world = simulator.world
+    pod = Pod(
+        "abc",
+        "foreign",
+        world.machines[0],
+        1,
+        1,
+        "i",
+        None,
+        [],
+        {},
+        [],
+        9,
+        world.root / "abc",
+        None,
+        "/",
+        {},
+    )
+    with world.lock:
+        world.add(pod)
+    (tmp_path / "volume").mkdir()
+    env = {"RUNPOD_POD_ID": pod.id, "RUNPOD_API_KEY": pod.key, "RUNPOD_API_BASE_URL": simulator.url}
+    return pod, env, {"network_mode": "host", "volumes": [f"{tmp_path}/volume:/workspace"]}
+
+
+@pytest.mark.parametrize(
+    ("setting", "state"),
+    [({"PODGUARD_HOLD": "1s"}, "stopped"), ({"PODGUARD_ON_FAIL": "terminate"}, "deleted")],
+)
+def test_a_failing_pod_saves_its_report_tells_someone_and_ends_itself(
+    engine, guarded, rented, webhook, setting, state
+):
+    pod, env, options = rented
+    env |= on_card(120) | setting | {"PODGUARD_NOTIFY": webhook[0]}
+    assert finish(start(engine, guarded, "echo ran", environment=env, **options)) == (80, "")
+    assert (pod.state, pod.ended_by, webhook[1][0]["blame"]) == (state, "pod", "gpu")
+    assert json.loads(Path("../volume/.podguard/report-abc.json").read_text())["blame"] == "gpu"
+
+
+def test_by_default_the_verdict_stays_in_the_log_first(engine, guarded, rented):
+    pod, env, options = rented
+    container = start(engine, guarded, "echo ran", environment=env | on_card(120), **options)
+    eventually(lambda: b"in 2m pod abc will be stopped" in container.logs())
+    time.sleep(0.5)
+    assert pod.state == "starting"
+
+
+def test_a_finished_job_does_not_run_again_but_an_interrupted_one_does(engine, guarded, rented):
+    pod, env, options = rented
+    env |= on_card() | {"PODGUARD_ON_EXIT": "stop", "PODGUARD_HOLD": "0"}
+    job = ["sh", "-c", f"test -e /workspace/go && echo done && exit 3; {IDLE}"]
+    container = start(engine, guarded, job, environment=env, **options)
+    eventually(lambda: b"ready" in container.logs())
+    container.stop()
+    assert pod.state == "starting"
+    Path("../volume/go").touch()
+    for output in ("done\n", ""):
+        pod.state = "starting"
+        assert (finish(start(engine, guarded, job, environment=env, **options)), pod.state) == (
+            (3, output),
+            "stopped",
+        )
+
+
+def test_a_pod_ends_itself_over_tls_without_any_ca_certificates(engine, guarded, rented, serve_tls):
+    _, env, options = rented
+    url, requests = serve_tls
+    env |= on_card(120) | {"RUNPOD_API_BASE_URL": url, "PODGUARD_ON_FAIL": "terminate"}
+    finish(start(engine, guarded, "true", environment=env, **options))
+    assert requests == ["/v2/pods/abc"]
+
+
+@pytest.fixture
+def serve_tls(serve):
+    requests = []
+    return serve(
+        lambda request: (requests.append(request.path), (200, {}, b"{}"))[1], tls=True
+    ), requests
+
+
+@pytest.mark.parametrize("check", conformance.CHECKS)
+def test_the_provider_conforms(engine, check):
+    check(DockerProvider(engine.host), "shell")
+
+
+def test_a_job_runs_in_an_unmodified_container(engine):
+    variables = "".join(f"\nENV {name} {json.dumps(value)}" for name, value in on_card().items())
+    image = build(engine, f'FROM bare{variables}\nUSER 1234\nENTRYPOINT ["false"]', "plain")
+    source = (
+        "import os; print(os.getcwd()); open('result', 'w').write(str(os.path.exists('/card')))"
+    )
+    done = run_job(source, "--provider", "docker", "--image", image)
+    assert (done.returncode, done.stdout.startswith("/workspace/"), results()) == (
+        0,
+        True,
+        {"result": b"True"},
+    ), done.stderr
+    assert (engine.containers.list(all=True), engine.volumes.list()) == ([], [])
+
+
+def test_an_image_without_python_is_blamed(engine):
+    done = run_job("", "--provider", "docker", "--image", "shell")
+    assert (done.returncode, "no Python" in done.stderr, len(done.report["attempts"])) == (
+        83,
+        True,
+        1,
+    )
+
+
+def test_a_wrapped_image_keeps_its_settings_and_is_known_from_its_manifest(engine, tmp_path):
+    original = build(
+        engine,
+        'FROM base\nUSER 1234\nWORKDIR /tmp\nENTRYPOINT ["echo", "own"]\nCMD ["default"]',
+        "original",
+    )
+    with contextlib.closing(Registry(tmp_path, password=False)) as registry:
+        tag = f"{registry.host}/wrapped:1"
+        wrapped = podguard_json("wrap", original, "-t", tag)["id"]
+        assert podguard_json("wrap", tag, "-t", "twice")["id"] == wrapped
+        config = engine.images.get(tag).attrs["Config"]
+        assert (config["User"], config["WorkingDir"]) == ("1234", "/tmp")
+        assert finish(start(engine, tag, environment=on_card())) == (0, "own default\n")
+        assert finish(start(engine, tag, environment=on_card(120))) == (80, "")
+
+        engine.images.push(tag)
+        pushed = len(registry.log.read_text())
+        answer = podguard_json(
+            "inspect",
+            tag,
+            "--gpu",
+            "5090",
+            env={"DOCKER_HOST": "unix:///none", "PODGUARD_HOME": str(tmp_path / "other")},
+        )
+        assert (answer["verdict"], answer["basis"], answer["source"]) == (
+            "fail",
+            "read",
+            "its podguard label",
+        )
+        fetched = {
+            word
+            for word in registry.log.read_text()[pushed:].split()
+            if word.startswith("/v2/wrapped/blobs/")
+        }
+        assert fetched == {f"/v2/wrapped/blobs/{wrapped}"}, "only the config"
+
+    child = build(
+        engine, f"FROM {tag}\nUSER 0\nRUN sed -i s/2.4.1/2.9.9/ /{SITE}/torch/version.py", "child"
+    )
+    assert podguard_json("inspect", child)["basis"] == "guessed"
+    assert podguard_json("inspect", child, "--deep")["torch"] == "2.9.9+cu124"
+
+
+@pytest.mark.parametrize("arguments", ["wrap base -t x", "run --provider docker -- true"])
+def test_without_an_engine_it_says_so_in_one_line(arguments):
+    done = podguard(*arguments.split(), env={"DOCKER_HOST": "unix:///none"})
+    assert (done.returncode, done.stderr.count("\n"), "Docker engine" in done.stderr) == (
+        87,
+        1,
+        True,
+    )

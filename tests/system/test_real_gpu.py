@@ -1,0 +1,59 @@
+"""The gate on a real card. `make test-gpu` runs these and prints their timings."""
+
+import os
+import shutil
+import time
+
+import pytest
+
+from podguard_entrypoint.probes.host import HostProbe
+from podguard_entrypoint.targets import capability
+from tests.support import run, write
+from tests.support.machines import environment, gate
+
+pytestmark = pytest.mark.gpu
+
+PYTHON = ["--python", os.environ["TORCH_PYTHON"]] if os.environ.get("TORCH_PYTHON") else []
+PROGRAM = """
+#include <cstdio>
+__global__ void kernel() {}
+int main() { kernel<<<1, 1>>>(); int e = cudaGetLastError(); printf("%d", e); return e != 0; }
+"""
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    gpus = HostProbe(60).result().gpus
+    if not gpus:
+        (pytest.fail if os.environ.get("TEST_NEEDS_GPU") else pytest.skip)("needs a GPU")
+    return gpus[0]
+
+
+def timed(title, *arguments):
+    began = time.monotonic()
+    verdict = gate(*arguments)
+    print(f"\n{title}: {verdict.json['verdict']} in {time.monotonic() - began:.2f} s")
+    print(*(f"  {f['status']}: {f['message']}" for f in verdict.json["findings"]), sep="\n")
+    return verdict
+
+
+def test_the_whole_gate_passes(gpu):
+    verdict = timed("With torch", *PYTHON)
+    assert verdict.exit_code == 0, "set TORCH_PYTHON to a Python whose torch suits this GPU"
+    assert [f for f in verdict.with_status("warn") if f["check"].startswith("smoke")] == []
+    assert timed("Static", *PYTHON, "--static").exit_code == 0
+
+
+def test_a_ptx_kernel_runs_through_the_driver(gpu):
+    verdict = timed("Without torch", "--python", environment("env", {}))
+    assert "smoke.ptx" in [finding["check"] for finding in verdict.with_status("pass")]
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_the_verdict_on_a_binary_is_what_the_card_does_with_it(gpu, fits):
+    nvcc = shutil.which("nvcc") or pytest.skip("needs a GPU and nvcc")
+    number = gpu.arch[3:] if fits else "80" if capability(gpu.arch)[0] != 8 else "90"
+    write({"program.cu": PROGRAM})
+    run(nvcc, "program.cu", "-o", "program", f"-gencode=arch=compute_{number},code=sm_{number}")
+    verdict = timed(f"A binary for sm_{number}", "--", "./program")
+    assert (verdict.exit_code, run("./program").stdout) == ((0, "0") if fits else (80, "209"))
