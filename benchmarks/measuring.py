@@ -13,7 +13,8 @@ _STOPWATCH = """\
 import os, sys, time
 began = time.perf_counter()
 quiet = [(os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_WRONLY, 0) for n in (1, 2)]
-_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
+_, status, usage = os.wait4(child, 0)
 print(time.perf_counter() - began, usage.ru_maxrss / 1024, os.waitstatus_to_exitcode(status))"""
 
 
@@ -52,7 +53,7 @@ def side_by_side(*measurements, times=5):
 
 def faster(measure, ours, baseline, times, under_mib):
     ratio = baseline.seconds / ours.seconds
-    target = f"{times} times as fast, under {under_mib} MiB"
+    target = f"at least {times}, under {under_mib} MiB"
     met = ratio >= times and ours.mib < under_mib
     return Row(measure, str(ours), str(baseline), f"{ratio:.1f} times as fast", target, met)
 

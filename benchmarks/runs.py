@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 from podguard.runs.store import Store
+from podguard.sim import filesystem
 from podguard.sim.scenario import Gpu, Image
 from tests.support import write
 from tests.support.machines import card
@@ -21,6 +22,7 @@ from tests.support.rentals import A40, BLACKWELL, PODGUARD, run_job, settings_fo
 
 from .measuring import SCRIPTS, Cost, Row, at_most, once, side_by_side
 
+OLD_TORCH = Image(torch="2.4.1+cu124")
 HEAVY_JOB = """\
 import hashlib, os, sys
 digest = hashlib.sha256()
@@ -49,7 +51,7 @@ def cloud(**changes):
 
 def latencies():
     gpus = (Gpu(BLACKWELL, 0.3), Gpu(A40, 0.4))
-    with cloud(gpus=gpus, images=(Image(torch="2.4.1+cu124"),), first_kernel_seconds=0) as world:
+    with cloud(gpus=gpus, images=(OLD_TORCH,), first_kernel_seconds=0) as world:
         seen, delete = [], world.delete
 
         def note_and_delete(pod, by):
@@ -71,7 +73,9 @@ def latencies():
         delay < 1,
     )
 
-    (gate,) = side_by_side(partial(once, SCRIPTS / "podguard-entrypoint", env=card()), times=3)
+    python = Path(filesystem.unpack(OLD_TORCH, Path("../disk").resolve())[0], "python")
+    alone = (SCRIPTS / "podguard-entrypoint", "--python", python)
+    (gate,) = side_by_side(partial(once, *alone, env=card(torch=OLD_TORCH.torch)), times=3)
     start_up = passed["job_started"] - passed["born"]
     more = start_up - gate.seconds
     measure = "From a reachable pod to the job's start; against the gate alone"

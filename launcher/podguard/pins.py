@@ -19,7 +19,7 @@ UNKNOWN = Build()
 
 
 def pinned_build(text: str, installed: Build, platform: str) -> Build | None:
-    """Return what `text` would put in place of `installed`: None for nothing, UNKNOWN if unclear."""
+    """Return what `text` puts in place of `installed`: None for nothing, UNKNOWN if unclear."""
     text = re.sub(r"(?m)(^|\s)#.*", "", text)
     if re.search(r"(?<![\w-])torch ?(@|-\d)", text):  # a URL or a file
         return UNKNOWN

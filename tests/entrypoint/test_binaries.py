@@ -107,7 +107,7 @@ def test_reads_real_wheels(wheel, name, total, commonest, tmp_path):
     assert library.containers[0][0] == tuple(commonest.split())
     if total < 20:  # cuobjdump takes minutes and gigabytes for torch
         ours, theirs = counted(library), listed_by_cuobjdump(path)
-        # In a library made by CUDA 12, this cuobjdump lists only part of the first container.
+        # In a library made by CUDA 12, this cuobjdump gives up at the first sm_90a cubin.
         assert ours == theirs or (wheel == "xformers" and theirs and not theirs - ours)
     (tmp_path / name).unlink()
 

@@ -1,4 +1,4 @@
-"""Faults that people have met on rented machines, and that a gate can see. Each names its report."""
+"""Faults met on rented machines that a gate can see. Each names its report."""
 
 import os
 from pathlib import Path

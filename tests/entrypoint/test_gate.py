@@ -116,7 +116,7 @@ def test_require_knows_a_library_by_its_distributions_names():
     files = {
         "flash_attn_2_cuda.cpython-311.so": binaries.cuda_library("sm_80 sm_90"),
         "flash_attn/__init__.py": "",
-        "flash_attn-2.6.dist-info/RECORD": "flash_attn/__init__.py,,\nflash_attn_2_cuda.cpython-311.so,,\n",
+        "flash_attn-2.6.dist-info/RECORD": "flash_attn/a.py,,\nflash_attn_2_cuda.cpython-311.so,,",
         "nvidia/cufft/lib/libcufft.so.12": binaries.cuda_library("sm_75"),
     }
     arguments = ("--python", environment("env", {**MODERN, **files}), "--static")

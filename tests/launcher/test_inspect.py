@@ -147,7 +147,7 @@ def test_recommend_heeds_the_driver_and_the_python():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_explain_picks_the_facts_out_of_a_pasted_log(encoding):
     log = (
-        "\x1b[33m/venv/lib/python3.10/site-packages/torch/cuda/__init__.py:230: UserWarning:\x1b[0m\r\n"
+        "\x1b[33m/venv/lib/python3.10/site-packages/torch/a.py:230: UserWarning:\x1b[0m\r\n"
         "12:00:01 NVIDIA GeForce RTX 5090 with CUDA capability sm_120 is not compatible with\r\n"
         "12:00:01 the current PyTorch installation. The current PyTorch install supports CUDA\r\n"
         "12:00:01 capabilities sm_50 sm_60 sm_70 sm_75\r\n12:00:01 sm_80 sm_86 sm_90.\r\n"

@@ -1,4 +1,4 @@
-"""One conformance suite for every rented provider, and the traps of each. Docker's is in system/."""
+"""The conformance suite on RunPod and Vast.ai, and the traps of each."""
 
 import json
 import os

@@ -105,7 +105,7 @@ def test_a_bad_image_stops_the_renting(cloud, image):
 
 def test_a_host_fault_in_mid_run_moves_the_job(cloud):
     cloud()
-    source = "import os\nif os.environ['PODGUARD_ATTEMPT'] == '1': raise RuntimeError('CUDA error: uncorrectable ECC error')"
+    source = "import os\nassert os.environ['PODGUARD_ATTEMPT'] == '2', 'uncorrectable ECC error'"
     done = run_job(source)
     assert (done.returncode, blames(done)) == (0, ["host", None])
 

@@ -74,7 +74,7 @@ def test_a_guess_never_overrules_a_named_gpu_but_a_gate_does(cloud):
 def test_a_failing_job_gives_its_own_code_after_one_pod(cloud, provider):
     simulator = cloud(provider=provider)
     done = run_job(
-        "import sys; print('out'); print('err', file=sys.stderr); open('f', 'w').write('x'); sys.exit(3)"
+        "import os; print('out'); os.write(2, b'err\\n'); open('f', 'w').write('x'); exit(3)"
     )
     assert (done.returncode, done.stdout, "\nerr\n" in done.stderr) == (3, "out\n", True)
     assert (done.report["outcome"], done.report["job_exit_code"]) == ("failed", 3)
@@ -148,7 +148,8 @@ def test_output_and_results_survive_a_bad_proxy(cloud):
 
 def test_setup_may_replace_torch_and_the_second_gate_judges_that(cloud):
     cloud(gpus=(Gpu(BLACKWELL, 0.39),), images=OLD_TORCH)
-    config = "$(python -c 'import site; print(site.getsitepackages()[0])')/torch/include/ATen/cuda/CUDAConfig.h"
+    site = "$(python -c 'import site; print(site.getsitepackages()[0])')"
+    config = f"{site}/torch/include/ATen/cuda/CUDAConfig.h"
     done = run_job(
         "print('ran')", "--setup", f"sed -i.old s/sm_90/sm_100/ {config} && echo replaced"
     )
@@ -179,11 +180,11 @@ def test_a_failing_setup_stops_renting(cloud):
 
 def test_ctrl_c_signals_the_job_and_collects_what_there_is(cloud):
     cloud()
-    source = "import time\ntry:\n print('ready'); time.sleep(600)\nfinally:\n open('saved', 'w').write('x')"
+    source = "import time\ntry: print('ready'); time.sleep(600)\nfinally: open('f', 'w').write('x')"
     process, _ = start_job(source)
     process.send_signal(signal.SIGINT)
     process.communicate()
-    assert (process.returncode, results()) == (130, {"saved": b"x"})
+    assert (process.returncode, results()) == (130, {"f": b"x"})
 
 
 def test_a_command_without_a_script_on_a_network_volume(cloud):

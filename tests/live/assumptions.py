@@ -5,7 +5,10 @@ import os
 from podguard.providers.base import PodState
 from podguard_entrypoint.agent import protocol
 
-OWN_POD = "import os, sys; sys.path[0] = 'attempt-{}/agent.pyz'; from podguard_entrypoint import own_pod; own_pod.recognise(os.environ).{}()"
+OWN_POD = (
+    "import os, sys; sys.path[0] = 'attempt-{}/agent.pyz'; "
+    "from podguard_entrypoint import own_pod; own_pod.recognise(os.environ).{}()"
+)
 
 
 def the_start_command_replaces_the_images_and_its_port_can_be_reached(pod):

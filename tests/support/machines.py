@@ -29,7 +29,7 @@ def torch_files(version="2.4.1+cu124", targets=UP_TO_HOPPER):
     )
     return {
         "torch/__init__.py": "raise ImportError('this torch is only for reading')",
-        "torch/version.py": f"__version__ = {version!r}\ncuda: Optional[str] = {cuda!r}\nhip = {hip!r}\n",
+        "torch/version.py": f"__version__ = {version!r}\ncuda: str = {cuda!r}\nhip = {hip!r}\n",
         "torch/include/ATen/cuda/CUDAConfig.h": f'#define NVCC_FLAGS_EXTRA "{flags}"\n',
     }
 

@@ -1,4 +1,4 @@
-"""The command line against a simulator in this process, reached by a provider's ordinary settings."""
+"""The command line against a simulator in this process, reached by ordinary settings."""
 
 import dataclasses
 import json
@@ -69,7 +69,8 @@ def start_job(source, *options):
 
 def wait_for(path):
     """Return a line of Python that waits until a test makes this file."""
-    return f"import os, time\nwhile not os.path.exists({str(Path(path).absolute())!r}): time.sleep(0.02)\n"
+    absolute = str(Path(path).absolute())
+    return f"import os, time\nwhile not os.path.exists({absolute!r}): time.sleep(0.02)\n"
 
 
 def results():

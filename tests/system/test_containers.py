@@ -38,7 +38,7 @@ def on_card(sm=86, **settings):
 
 
 def root_file_system(*, python=True, torch=True):
-    """No base can be pulled, so make one of busybox and this machine's Python. It has no CA files."""
+    """Make a base of busybox and this machine's Python, with no CA certificates."""
     busybox, buffer = parts.program("busybox"), io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as tar:
 
@@ -165,7 +165,8 @@ def test_the_cuda_and_rocm_recipes_build_on_bases_that_fit(engine):
         )
     ) == (0, "ran\n")
     rocm = f"""FROM base
-        RUN echo "hip = '7.2'" > /{SITE}/torch/version.py && mkdir /{SITE}/amd_torch_device_gfx942-1.dist-info"""
+        RUN echo "hip = '7.2'" > /{SITE}/torch/version.py
+        RUN mkdir /{SITE}/amd_torch_device_gfx942-1.dist-info"""
     assert build(engine, recipe("rocm"), "rocm", BASE=build(engine, rocm, "rocm-base"))
 
 

@@ -59,7 +59,8 @@ spec:
 @pytest.fixture
 def guarded(cloud):
     """Return the result for a manifest whose image is torch 2.4.1 on a CUDA 12.4 base."""
-    image = f"127.0.0.1:{cloud(images=(Image(require_cuda='12.4'),)).server_port}/pytorch:2.4.1-cuda12.4"
+    port = cloud(images=(Image(require_cuda="12.4"),)).server_port
+    image = f"127.0.0.1:{port}/pytorch:2.4.1-cuda12.4"
 
     def transform(text):
         text = text.replace("pytorch/pytorch:2.4.1-cuda12.4-cudnn9-runtime", image)

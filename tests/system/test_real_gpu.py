@@ -8,7 +8,7 @@ import pytest
 
 from podguard_entrypoint.probes.host import HostProbe
 from podguard_entrypoint.targets import capability
-from tests.support import run, write
+from tests.support import parts, run, write
 from tests.support.machines import environment, gate
 
 pytestmark = pytest.mark.gpu
@@ -51,7 +51,7 @@ def test_a_ptx_kernel_runs_through_the_driver(gpu):
 
 @pytest.mark.parametrize("fits", [True, False])
 def test_the_verdict_on_a_binary_is_what_the_card_does_with_it(gpu, fits):
-    nvcc = shutil.which("nvcc") or pytest.skip("needs a GPU and nvcc")
+    nvcc = shutil.which("nvcc") or parts.cuda_tool("nvcc")
     number = gpu.arch[3:] if fits else "80" if capability(gpu.arch)[0] != 8 else "90"
     write({"program.cu": PROGRAM})
     run(nvcc, "program.cu", "-o", "program", f"-gencode=arch=compute_{number},code=sm_{number}")

@@ -84,9 +84,7 @@ def add(
     else:
         unbounded = plan.spec.may_start_over and plan.spec.limits.budget is None
         caveat = ", and more if the job has to start over; --budget sets a cap" if unbounded else ""
-        print(
-            f"{name} first runs at {first:%Y-%m-%d %H:%M %Z}, if `podguard schedule install` was run."
-        )
+        print(f"{name} first runs at {first:%Y-%m-%d %H:%M %Z}, given `podguard schedule install`.")
         print(f"A slot costs at most {dollars(worst)}, retries included{caveat}.")
     return 0
 
@@ -162,9 +160,7 @@ def install_(scheduler: str | None, dry_run: bool) -> int:
         print(installation.cron_line or "\n".join(texts))
     else:
         install.install(installation)
-        print(
-            f"{scheduler} now calls `podguard schedule tick` every minute. {installation.note}".strip()
-        )
+        print(f"{scheduler} now calls `schedule tick` every minute. {installation.note}".strip())
     return 0
 
 

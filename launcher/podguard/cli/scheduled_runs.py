@@ -43,7 +43,8 @@ def check(schedule: Schedule, store: Store) -> preparing.Plan:
     if provider in keys.KEY_FILES and not keys.from_files(provider):
         form = 'apikey = "KEY"' if provider == "runpod" else "the key"
         plan.warnings.append(
-            f"The key is only in this shell. For slots to find it, put {form} in {keys.KEY_FILES[provider]}."
+            f"The key is only in this shell. For slots to find it, put {form} in "
+            f"{keys.KEY_FILES[provider]}."
         )
     return plan
 

@@ -20,7 +20,7 @@ Expression = dict[str, Any]
 
 
 def alternatives(images: Sequence[ImageFacts]) -> list[list[Expression]]:
-    """Return lists of conditions, any one of which will do. No list at all means that no GPU fits."""
+    """Return lists of conditions, any one of which will do; none if no GPU fits."""
     return [[*card, *driver] for card in _cards(images) for driver in _drivers(images)]
 
 

@@ -81,7 +81,7 @@ class Guard:
         """Return whether the container now needs the gate's volume."""
         command = list(container.get("command") or ())
         if not command and image.command:
-            # Setting a command hides the image's CMD too. Kubernetes expands $(NAME); Docker does not.
+            # A command hides the image's CMD too. Kubernetes expands $(NAME); Docker does not.
             entrypoint, default = ([w.replace("$(", "$$(") for w in part] for part in image.command)
             command = entrypoint + ([] if container.get("args") else default)
         elif not command:

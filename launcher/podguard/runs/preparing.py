@@ -191,7 +191,7 @@ def _cautions(plan: Plan, provider: Provider) -> list[str]:
     whole_job = min(price * spec.limits.timeout / 3600, spec.limits.budget or math.inf)
     if balance is not None and price and balance < whole_job:
         cautions.append(
-            f"The balance of ${balance:.2f} lasts {max(balance, 0) / price:.1f} h, less than the job "
-            "may take. At zero, the provider ends the pod and its results with it."
+            f"The balance of ${balance:.2f} lasts {max(balance, 0) / price:.1f} h, less than "
+            "the job may take. At zero, the provider ends the pod and its results with it."
         )
     return cautions

@@ -51,7 +51,8 @@ def _summary(run: Run, now: float) -> str:
     report = report_of(run, now)
     name = f"{run.spec.schedule} ({run.id})" if run.spec.schedule else run.id
     simulated = " (simulated)" if report["simulated"] else ""
-    return f"podguard run {name}{simulated}: {report['outcome']}, ${run.cost(now):.2f}. {report['message']}"
+    result = f"{report['outcome']}, ${run.cost(now):.2f}"
+    return f"podguard run {name}{simulated}: {result}. {report['message']}"
 
 
 def _attempt(attempt: Attempt, now: float) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The run store. Only a run's owner saves it; others read it, and may ask for it to be cancelled."""
+"""The run store. Only a run's owner saves it; others read it, and may cancel it."""
 
 from __future__ import annotations
 

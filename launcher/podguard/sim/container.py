@@ -1,4 +1,4 @@
-"""A simulated container: a process and all that it starts, told apart by a mark in their variables."""
+"""A container: a process and all that it starts, known by a mark in their variables."""
 
 from __future__ import annotations
 

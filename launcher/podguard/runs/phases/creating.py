@@ -79,8 +79,8 @@ def resolve_unclear_create(context: Context, attempt: Attempt) -> None:
             break
         if pods is None and waited >= lag + patience.delete:
             message = (
-                f"A pod named {attempt.name} may exist and be billing, but {context.provider.title} "
-                "cannot be asked. Run `podguard sweep` once it can."
+                f"A pod named {attempt.name} may exist and be billing, but "
+                f"{context.provider.title} cannot be asked. Run `podguard sweep` once it can."
             )
             raise HoldError(Conclusion("pod-not-gone", EXIT_NOT_GONE, message))
         clock.sleep(patience.retry * 3)

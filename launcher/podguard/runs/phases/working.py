@@ -83,7 +83,7 @@ class _Worker:
         self.copies = copies.Copies(context.run, attempt)
 
     def poll(self) -> dict[str, Any]:
-        """The local file is a byte-exact copy of the agent's, so its size is the place to resume."""
+        """The local file is an exact copy of the agent's, so its size is the place to resume."""
         offset = self._output.stat().st_size
         wait, self._has_acted = (_POLL if self._has_acted else 0), False
         status, output = self._channel.call(
@@ -170,7 +170,7 @@ class _Worker:
             and not run.spec.terms.volume
             and any(a.job_started for a in run.attempts)
         ):
-            text = f"No whole checkpoint came from {run.spec.results.checkpoint_dir}, so the job starts over."
+            text = "No whole checkpoint was copied from --checkpoint-dir, so the job starts over."
             context.say("no-checkpoint", text, level="warning")
 
         def progress(done: int, total: int) -> None:

@@ -1,0 +1,144 @@
+"""What later releases must keep: JSON, the Python API, stored state, and the README's commands."""
+
+import json
+import os
+import re
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import jsonschema
+import pytest
+import referencing
+
+import podguard as package
+from podguard.images import label, memory
+from podguard.images.source import Image
+from podguard.runs.store import Store
+from podguard.schedules.store import Schedules
+from podguard.sim import scenario
+from podguard_entrypoint.errors import UsageError
+from tests.support import ROOT, run, write
+from tests.support.machines import card, environment, torch_files
+from tests.support.rentals import podguard, podguard_json
+
+SCHEMAS = {path.name: json.loads(path.read_text()) for path in (ROOT / "docs/schemas").iterdir()}
+STORED = Path(__file__).with_name("stored")
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+SHOWN = re.findall(r"^\$ (.+)\n(.+)", PAGES[0].read_text(), re.M)
+
+
+def conforms(name, document):
+    resources = {key: referencing.Resource.from_contents(value) for key, value in SCHEMAS.items()}
+    registry = referencing.Registry().with_resources(resources.items())
+    return jsonschema.Draft202012Validator(SCHEMAS[f"{name}.json"], registry=registry).is_valid(
+        document
+    )
+
+
+def test_every_command_keeps_to_its_schema(cloud):
+    cloud()
+    write({"log": "no kernel image is available", "job.py": ""})
+    python = environment("env", torch_files())
+    commands = {
+        "verdict": [f"check --static --python {python}", "inspect sm_80 --gpu t4", "explain log"],
+        "run": ["run job.py"],
+        "overview": ["inspect torch==2.4.1"],
+        "recommendation": ["recommend --gpu t4", "recommend --gpu gfx803"],
+        "offers": ["gpus", "run job.py --dry-run"],
+        "lists": [
+            "ps --all",
+            "sweep",
+            "schedule add a --cron @daily job.py",
+            "schedule tick",
+            "schedule list",
+        ],
+    }
+    for name, lines in commands.items():
+        for line in lines:
+            document = podguard_json(*line.split(), env=card())
+            assert conforms(name, document), (line, document)
+            assert not conforms(name, {"schema": 1})
+
+
+def test_check_from_python(monkeypatch):
+    for name, value in card(120).items():
+        monkeypatch.setenv(name, value)
+    report = package.check(python=environment("env", torch_files()), static=True)
+    assert (report.verdict, report.blame, report.exit_code) == ("fail", "gpu", 80)
+    assert conforms("verdict", report.to_json())
+    assert package.__all__ == ["check"]
+    with pytest.raises(ValueError, match="absent"):
+        package.check(python="/absent")
+
+
+@pytest.mark.parametrize(("command", "line"), SHOWN, ids=[command for command, _ in SHOWN])
+def test_the_readmes_commands_print_what_it_shows(command, line):
+    shutil.copytree(ROOT / "examples", "examples")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    assert line in run("sh", "-c", command, env={"PATH": path}).stdout.splitlines()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists()
+        headings = (
+            re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.M) if anchor else [""]
+        )
+        assert anchor in [
+            re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+        ]
+
+
+def test_the_manual_lists_every_fault_of_the_simulator():
+    kinds = scenario.HOST_FAULTS + scenario.API_FAULTS + scenario.PROXY_FAULTS + scenario.POD_FAULTS
+    assert [
+        kind for kind in kinds if f"`{kind}`" not in (ROOT / "docs/simulator.md").read_text()
+    ] == []
+    assert scenario.parse((ROOT / "examples/outbid.toml").read_text()).provider == "vast"
+
+
+@pytest.mark.parametrize(
+    "text", ["gpus = 3", "gpu = []", "gpus = [{id = 'X', price = 1}]", "faults = [{}]", "="]
+)
+def test_a_bad_scenario_is_named(text):
+    with pytest.raises(UsageError, match=r"^mine\.toml: "):
+        scenario.parse(text, "mine.toml")
+
+
+def test_shell_completion():
+    env = {
+        "_PODGUARD_COMPLETE": "bash_complete",
+        "COMP_WORDS": "podguard run --boo",
+        "COMP_CWORD": "2",
+    }
+    assert podguard(env=env).stdout == "plain,--boot-timeout\n"
+
+
+def test_what_version_1_stored_still_opens():
+    state = Path(os.environ["PODGUARD_HOME"])
+    shutil.copytree(STORED / "1", state)
+    for dump in state.glob("*.sql"):
+        with closing(sqlite3.connect(dump.with_suffix(".db"))) as database:
+            database.executescript(dump.read_text())
+    (stored,) = Store().all()
+    assert [(attempt.offer.arch, attempt.blame) for attempt in stored.attempts] == [
+        ("sm_120", "gpu"),
+        ("sm_86", None),
+    ]
+    assert podguard("logs", stored.id).stdout == "hello\n"
+    assert [(each.name, each.arguments[0]) for each in Schedules().all()] == [("nightly", "job.py")]
+    assert memory.recall(stored.spec.software.image_key)[0].torch == "2.4.1+cu124"
+    labels = {"podguard.build": (state / "label.json").read_text()}
+    stamp = label.read(Image("", "", {"Labels": labels}, (), ("base", "gate"), None, ()))
+    assert (stamp.current, stamp.build.targets[-1]) == (True, "sm_90")
+
+
+def test_a_store_from_a_newer_release_is_left_alone():
+    Store()
+    with closing(sqlite3.connect(Path(os.environ["PODGUARD_HOME"], "runs.db"))) as database:
+        database.execute("PRAGMA user_version = 99")
+    assert "newer podguard" in podguard("ps").stderr
