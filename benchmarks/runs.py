@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -45,8 +46,9 @@ def measure():
 
 @contextlib.contextmanager
 def cloud(**changes):
-    with simulator(**changes) as started, mock.patch.dict(os.environ, settings_for(started)):
-        yield started.world
+    fresh = {"PODGUARD_HOME": tempfile.mkdtemp(dir=Path.cwd().parent)}
+    with simulator(**changes) as cloud, mock.patch.dict(os.environ, settings_for(cloud) | fresh):
+        yield cloud.world
 
 
 def latencies():

@@ -14,7 +14,12 @@ import time
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-START = "import sys;sys.path[0]=sys.argv[1];from podguard_entrypoint.agent.main import main;main()"
+# Unpacked, each module is compiled once and not by every child. Setup may well empty /tmp.
+START = (
+    "import os,sys,zipfile;sys.path[0]=d=os.path.expanduser('~/.podguard-agent');"
+    "zipfile.ZipFile(sys.argv[1]).extractall(d);"
+    "from podguard_entrypoint.agent.main import main;main()"
+)
 
 
 def setting(name: str) -> str:

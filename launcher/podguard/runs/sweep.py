@@ -39,7 +39,12 @@ def sweep(
         try:
             yield from _Sweeper(store, endpoint, clock, patience, dry_run).sweep(own)
         except PodguardError as error:
-            yield Swept("unchecked", None, None, f"{endpoint.name}: {error}")
+            if any(map(_is_in_doubt, own)):  # a provider that is no longer used is no news
+                yield Swept("unchecked", None, None, f"{endpoint.name}: {error}")
+
+
+def _is_in_doubt(run: Run) -> bool:
+    return run.state is not State.ENDED or any(attempt.twin_until for attempt in run.attempts)
 
 
 def _may_have_pods(run: Run) -> bool:
