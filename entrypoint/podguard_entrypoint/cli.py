@@ -12,7 +12,6 @@ from . import __version__, own_pod
 from .container import process
 from .container.ending import Ending
 from .errors import PodguardError, UsageError
-from .facts import Rental
 from .gate import Options, check_expected, run_gate
 from .render import render, wants_colour
 from .report import Report, report_of_bad_setting
@@ -56,7 +55,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return ending.refuse_second_run(arguments.on_exit)
 
     try:
-        report = _check(arguments, Rental(pod.gpus) if pod and pod.gpus else None)
+        report = _check(arguments)
     except UsageError as error:
         if not (pod and command):
             raise
@@ -79,7 +78,7 @@ def _run(arguments: argparse.Namespace) -> int:
     return exit_code
 
 
-def _check(arguments: argparse.Namespace, rental: Rental | None) -> Report:
+def _check(arguments: argparse.Namespace) -> Report:
     options = Options(
         command=tuple(arguments.command),
         python=arguments.python,
@@ -87,7 +86,6 @@ def _check(arguments: argparse.Namespace, rental: Rental | None) -> Report:
         require=split_names(arguments.require or [os.environ.get("PODGUARD_REQUIRE", "")]),
         smoke=arguments.smoke,
         strict=arguments.strict,
-        rental=rental,
     )
     if arguments.expect_gpu:
         expected = check_expected(options, arguments.expect_gpu)

@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Any, Iterator, Literal, NamedTuple
 
-from . import durations
+from . import durations, own_pod
 from .facts import Build, Gpu, Host, Rental, build_to_json
 from .probes import amd
 from .probes import command as commands
@@ -33,6 +33,7 @@ class Options(NamedTuple):
     smoke: str | None = None
     strict: bool = False
     rental: Rental | None = None
+    """By default, what the provider's variables say."""
     usual_python: str | None = None
     """The Python to check if neither `python` nor the command names one."""
 
@@ -40,6 +41,7 @@ class Options(NamedTuple):
 def run_gate(options: Options) -> Report:
     """Check this machine. Slow steps are left out once a quick one has failed."""
     deadline = durations.from_env("PODGUARD_STEP_TIMEOUT", _STEP_TIMEOUT)
+    options = options._replace(rental=options.rental or own_pod.rental(os.environ))
     command = commands.understand(options.command)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(_with_variables(command.variables))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple
 
+from .facts import Rental
+
 
 class OwnPod(NamedTuple):
     provider: str
@@ -27,6 +29,12 @@ class OwnPod(NamedTuple):
 
         status, answer = web.request(method, url, body, self.key)
         return 200 <= status < 300 and b'"success":false' not in answer.replace(b" ", b"")
+
+
+def rental(env: Mapping[str, str]) -> Rental | None:
+    """Return what was paid for, if this is a rented pod with GPUs."""
+    pod = recognise(env)
+    return Rental(pod.gpus) if pod and pod.gpus else None
 
 
 def recognise(env: Mapping[str, str]) -> OwnPod | None:

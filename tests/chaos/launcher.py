@@ -5,10 +5,10 @@ import signal
 import sys
 import threading
 
-from podguard import transport
 from podguard.cli.run import COMMAND, run
 from podguard.cli.run_options import request_of
-from podguard.clock import Clock, Patience
+from podguard.plumbing import transport
+from podguard.plumbing.clock import Clock, Patience
 from podguard.runs import ownership, preparing, supervisor
 from podguard.runs.store import Store
 from podguard.runs.sweep import sweep

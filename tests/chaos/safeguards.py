@@ -90,7 +90,7 @@ SAFEGUARDS = {
         "ran again",
     ),
     "a stopped pod may have finished": (
-        "podguard.runs.phases.ending._start",
+        "podguard.runs.phases.stopping._start",
         lambda _: lambda context, attempt: context.give_up(attempt, Reason.LOST, ""),
         _UNWATCHED,
         "ran again",

@@ -113,6 +113,16 @@ def test_reads_real_wheels(wheel, name, total, commonest, tmp_path):
 
 
 @pytest.mark.heavy
+def test_the_extras_in_some_of_torchs_containers_are_not_its_targets():
+    library = read_library(
+        str(parts.part("cuda-torch/lib/*/site-packages/torch/lib/libtorch_cuda.so"))
+    )
+    assert sum(count for _, count in library.containers) == 475
+    assert " ".join(library.common_targets) == "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+    assert any("sm_121a" in names for names, _ in library.containers)
+
+
+@pytest.mark.heavy
 def test_a_windows_library_reads_like_its_linux_twin(tmp_path):
     stem = "bitsandbytes/libbitsandbytes_cuda124"
     windows = read_library(parts.from_wheel("bitsandbytes-0.45.0*win", f"{stem}.dll", tmp_path))

@@ -142,3 +142,17 @@ def test_a_store_from_a_newer_release_is_left_alone():
     with closing(sqlite3.connect(Path(os.environ["PODGUARD_HOME"], "runs.db"))) as database:
         database.execute("PRAGMA user_version = 99")
     assert "newer podguard" in podguard("ps").stderr
+
+
+def test_the_commands_for_windows_import_nothing_that_only_unix_has():
+    modules = (
+        "cli.check",
+        "cli.inspect",
+        "cli.recommend",
+        "cli.explain",
+        "cli.k8s",
+        "images.layers",
+    )
+    block = "import sys; sys.modules.update(fcntl=None, termios=None, tty=None, pty=None)"
+    imports = ", ".join(f"podguard.{name}" for name in modules)
+    assert run(sys.executable, "-c", f"{block}; import {imports}").returncode == 0

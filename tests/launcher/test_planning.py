@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from podguard import pins
-from podguard.planning import decision, ranking
+from podguard.planning import decision, pins, ranking
 from podguard.planning.lessons import Lessons
 from podguard.planning.names import is_named
 from podguard.project import selection, setup, variables

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from podguard import providers
-from podguard.clock import Clock, Patience
+from podguard.plumbing.clock import Clock, Patience
 from podguard.providers import errors, keys
 from podguard.providers.base import Hints, Terms
 from podguard.providers.rate_limit import Priority, RateLimit

@@ -180,7 +180,10 @@ def test_without_a_launcher_the_pod_stops_itself_and_attach_collects(cloud, prov
     Path("../go").touch()
     pod = only_pod(simulator)
     eventually(lambda: (pod.state, pod.ended_by) == ("stopped", "pod"))
+    time.sleep(6)
     done = podguard("attach", run_id)
+    (attempt,) = podguard_json("attach", run_id)["attempts"]
+    assert attempt["billed_seconds"] < pod.deleted - pod.created - 4, "the stop is not billed"
     assert (done.returncode, done.stdout, results()) == (0, "later\n", {"result": b"x"}), (
         done.stderr
     )
@@ -354,3 +357,9 @@ def test_a_key_that_never_saw_the_pod_cannot_confirm_that_it_is_gone(cloud, serv
     stored.spec = replace(stored.spec, endpoint=real)
     store.save(stored)
     assert podguard("attach", run_id).returncode == 0
+
+
+def test_wait_asks_again_for_what_was_sold_out(cloud):
+    cloud(faults=(Fault("no-capacity", times=2),))
+    done = run_job("", "--wait", "3s")
+    assert (done.returncode, "Waiting up to" in done.stderr) == (0, True), done.stderr

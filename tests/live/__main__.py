@@ -7,10 +7,11 @@ import time
 
 import structlog
 
-from podguard import locks, providers
+from podguard import providers
 from podguard.cli.run import COMMAND, run
 from podguard.cli.run_options import request_of
-from podguard.clock import Clock, Patience
+from podguard.plumbing import locks
+from podguard.plumbing.clock import Clock, Patience
 from podguard.providers.errors import ProviderError
 from podguard.runs import ownership, preparing, supervisor
 from podguard.runs.channel import AgentError, Channel, UnreachableError

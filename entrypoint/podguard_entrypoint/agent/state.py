@@ -64,8 +64,9 @@ class State:
 
     def _recover(self, now: float) -> None:
         """Take stock after a restart, which has ended every process that we had started."""
+        # After a stop, someone has come for the results, and gets a fresh wait.
         if self["stopping"] or now - self["alive"] > _LOOKS_LIKE_A_STOP:
-            self._values.update(contact=now, stopping=False)  # someone has come for the results
+            self._values.update(contact=now, stopping=False, stopped=self["alive"])
         self._values["boots"] = (self["boots"] or 0) + 1
         if self["phase"] == Phase.RUNNING:
             finished = storage.load(os.path.join(self.run_folder, "finished.json")) or {}

@@ -37,8 +37,8 @@ class Verbs:
         with state.changed:
             state.changed.wait_for(has_news, min(wait, MAX_WAIT))
             fields = {key: state[key] for key in _SHOWN}
-            age = time.time() - state["job_started"] if state["job_started"] else None
-            fields.update(protocol=VERSION, output_size=output.size, job_age=age)
+            fields.update(protocol=VERSION, output_size=output.size)
+            fields.update(job_age=_age(state["job_started"]), stop_age=_age(state["stopped"]))
             if state["revision"] != revision:
                 fields.update(first_gate=state["first_gate"], second_gate=state["second_gate"])
         return fields, b"" if offset is None else output.read(offset)
@@ -108,3 +108,8 @@ class Verbs:
     def exec_signal(self, session: str, signal: int) -> Answer:
         self._sessions[session].process.signal(signal)
         return _DONE
+
+
+def _age(moment: float | None) -> float | None:
+    """The two machines' clocks may differ, so moments travel as ages."""
+    return time.time() - moment if moment else None

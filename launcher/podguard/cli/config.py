@@ -10,7 +10,7 @@ import click
 
 from podguard_entrypoint.errors import UsageError
 
-from .. import text
+from ..plumbing import text
 
 
 def defaults_for(command: click.Command, known: click.Command) -> dict[str, Any]:

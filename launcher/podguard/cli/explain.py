@@ -10,9 +10,9 @@ import click
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.tables import gpus
 
-from .. import text
 from ..display.console import print_report
 from ..inspection import logs
+from ..plumbing import text
 from . import options
 
 

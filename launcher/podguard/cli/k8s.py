@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
-from .. import text
 from ..images.facts import learn
 from ..kubernetes.manifests import Manifest
 from ..kubernetes.workloads import Guard
+from ..plumbing import text
 
 
 @click.command()

@@ -13,7 +13,8 @@ import click
 from podguard_entrypoint.cli import split_names
 from podguard_entrypoint.errors import UsageError
 
-from .. import data, home
+from .. import data
+from ..plumbing import home
 from ..project.job import JobOptions, assemble
 from ..providers.base import DEFAULT_VOLUME_PATH, Terms
 from ..runs.preparing import Request

@@ -12,11 +12,11 @@ import click
 
 from podguard_entrypoint import durations
 
-from ..clock import Clock, Patience
 from ..display.console import print_json, table
 from ..display.progress import OutputOnly
 from ..display.units import dollars
 from ..planning.decision import EXIT_NOT_GONE, EXIT_PROVIDER
+from ..plumbing.clock import Clock, Patience
 from ..runs import ownership, remote_command
 from ..runs import sweep as sweeping
 from ..runs.records import Run, State

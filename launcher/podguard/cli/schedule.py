@@ -14,10 +14,10 @@ import click
 
 from podguard_entrypoint.errors import UsageError
 
-from ..clock import Clock, Patience
 from ..display.console import print_json, table
 from ..display.units import dollars
 from ..planning import costs
+from ..plumbing.clock import Clock, Patience
 from ..runs.preparing import Plan
 from ..runs.report import report_of
 from ..runs.store import Store

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
-from .. import engine
 from ..display.console import print_json
 from ..images import wrap as wrapping
 from ..images.reference import Reference
+from ..plumbing import engine
 from . import options
 
 

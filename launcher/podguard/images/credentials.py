@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from podguard_entrypoint.errors import UsageError
 
-from .. import text
+from ..plumbing import text
 from .reference import DOCKER_HUB
 from .source import UnreadableImageError
 

@@ -12,7 +12,7 @@ from podguard_entrypoint import versions
 from podguard_entrypoint.facts import Build
 from podguard_entrypoint.versions import Version
 
-from .. import engine
+from ..plumbing import engine
 from . import guess, label, memory
 from .reference import Reference
 from .registry import Registry

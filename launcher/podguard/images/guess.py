@@ -10,7 +10,8 @@ from podguard_entrypoint.facts import Build, Library
 from podguard_entrypoint.tables import torch_builds
 from podguard_entrypoint.versions import Version
 
-from .. import data, pins
+from .. import data
+from ..planning import pins
 from .reference import Reference
 from .source import Image
 

@@ -7,7 +7,7 @@ from typing import cast
 
 import docker
 
-from ..transport import describe
+from ..plumbing.transport import describe
 from .source import Chunks, Image, UnreadableImageError, cpu_name
 
 

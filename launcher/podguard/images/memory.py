@@ -9,7 +9,7 @@ from pathlib import Path
 from podguard_entrypoint import storage
 from podguard_entrypoint.facts import Build, build_from_json, build_to_json
 
-from .. import home
+from ..plumbing import home
 
 _FORMAT = 1
 

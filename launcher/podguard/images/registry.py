@@ -12,7 +12,7 @@ from urllib.parse import urlencode, urljoin, urlsplit
 
 import urllib3
 
-from .. import transport
+from ..plumbing import transport
 from .credentials import IDENTITY_TOKEN, login_for
 from .reference import DOCKER_HUB, Reference
 from .source import Chunks, Image, NoSuchImageError, UnreadableImageError, cpu_name

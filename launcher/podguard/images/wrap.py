@@ -15,7 +15,7 @@ from podguard_entrypoint import archive
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import Build
 
-from ..transport import describe
+from ..plumbing.transport import describe
 from . import label, local
 from .facts import read_build
 from .source import Image

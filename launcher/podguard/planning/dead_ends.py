@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from podguard_entrypoint.facts import Gpu
+from podguard_entrypoint.facts import Driver, Gpu
 from podguard_entrypoint.render import render_finding
-from podguard_entrypoint.report import EXIT_CODES, conclude
+from podguard_entrypoint.report import EXIT_CODES, Finding, conclude
 from podguard_entrypoint.rules.advice import with_advice
 from podguard_entrypoint.rules.machine import Machine
 from podguard_entrypoint.versions import show
@@ -47,11 +47,7 @@ def explain(candidates: list[Candidate], wish: Wish, lessons: Lessons) -> DeadEn
         case Obstacle.BUILD:
             return DeadEnd(_nothing_fits(nearest, lessons), False)
         case Obstacle.DRIVER:
-            message = (
-                f"No suitable host has a driver for CUDA {show(nearest.min_cuda)}. Use an image "
-                "with an older CUDA; `podguard recommend --driver` names a PyTorch for it."
-            )
-            return DeadEnd(Conclusion("incompatible", EXIT_CODES["driver"], message), True)
+            return DeadEnd(_drivers_too_old(nearest, lessons), True)
         case Obstacle.PRICE:
             default = " by default" if wish.max_price is None else ""
             return _no_pod(
@@ -87,3 +83,19 @@ def _nothing_fits(nearest: Candidate, lessons: Lessons) -> Conclusion:
         )
     lines += [render_finding(finding) for finding in report.findings if finding.status == "fail"]
     return Conclusion("incompatible", EXIT_CODES[report.blame or "gpu"], "\n".join(lines))
+
+
+def _drivers_too_old(nearest: Candidate, lessons: Lessons) -> Conclusion:
+    offer, software = nearest.offer, lessons.software
+    finding = Finding(
+        "driver",
+        "fail",
+        "No suitable host has a driver that is new enough for this image.",
+        "Use an image that is based on an older CUDA.",
+        "driver",
+        found=f"CUDA {show(offer.cuda)} at most" if offer.cuda else None,
+        needed=f"CUDA {show(nearest.min_cuda)}",
+    )
+    machine = Machine(Gpu(offer.gpu, offer.arch or ""), Driver(offer.cuda))
+    (advised,) = with_advice([finding], software.build, machine, software.needs)
+    return Conclusion("incompatible", EXIT_CODES["driver"], render_finding(advised))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from itertools import takewhile
 
+from podguard_entrypoint import durations
 from podguard_entrypoint.errors import PodguardError
 from podguard_entrypoint.report import EXIT_CODES
 
 from ..providers.errors import OutageError
 from ..runs.records import Attempt, Conclusion, Reason, Run
+from ..runs.spec import Limits
 
 EXIT_NO_POD, EXIT_LIMIT, EXIT_PROVIDER, EXIT_NOT_GONE = 85, 86, 87, 88
 MAX_INTERRUPTIONS = 100
@@ -39,7 +41,9 @@ def decide(run: Run, now: float, cancel_signal: int | None = None) -> Conclusion
         code = last.job_exit_code or 0
         return Conclusion("failed" if code else "succeeded", code, last.message)
     if cancel_signal:
-        return Conclusion("cancelled", 128 + cancel_signal, "The run was cancelled.")
+        return Conclusion(
+            "cancelled", 128 + cancel_signal, limit_message(Reason.CANCELLED, run.spec.limits)
+        )
     return (last and _after(last, run)) or _at_limit(run, now)
 
 
@@ -60,9 +64,7 @@ def _after(last: Attempt, run: Run) -> Conclusion | None:
 def _at_limit(run: Run, now: float) -> Conclusion | None:
     limits = run.spec.limits
     if limits.budget is not None and run.cost(now) >= spendable(limits.budget):
-        return Conclusion(
-            "over-budget", EXIT_LIMIT, f"The --budget of ${limits.budget:g} is spent."
-        )
+        return Conclusion("over-budget", EXIT_LIMIT, limit_message(Reason.BUDGET, limits))
     interruptions = sum(attempt.reason is Reason.OUTBID for attempt in run.rented)
     if interruptions >= MAX_INTERRUPTIONS:
         message = f"The job was outbid {interruptions} times; see --on-demand-after."
@@ -87,6 +89,14 @@ def retry_could_help(conclusion: Conclusion) -> bool:
         conclusion.outcome == "incompatible" and conclusion.exit_code == EXIT_CODES["host"]
     )
     return conclusion.outcome in ("no-pod", "outage") or is_hosts_fault
+
+
+def limit_message(reason: Reason, limits: Limits) -> str:
+    if reason is Reason.BUDGET:
+        return f"The --budget of ${limits.budget:g} is spent."
+    if reason is Reason.TIMEOUT:
+        return f"The job was ended after {durations.show(limits.timeout)}, as --timeout says."
+    return "The run was cancelled."
 
 
 def spendable(budget: float) -> float:

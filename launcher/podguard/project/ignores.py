@@ -9,7 +9,7 @@ import pathspec
 
 from podguard_entrypoint.errors import UsageError
 
-from .. import text
+from ..plumbing import text
 
 _FILES = (".git/info/exclude", ".gitignore", ".podguardignore")
 

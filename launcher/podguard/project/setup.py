@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .. import text
+from ..plumbing import text
 
 
 @dataclass(frozen=True)

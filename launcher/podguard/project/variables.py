@@ -12,7 +12,7 @@ from dotenv.parser import parse_stream
 
 from podguard_entrypoint.errors import UsageError
 
-from .. import text
+from ..plumbing import text
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from podguard_entrypoint.errors import UsageError
 
-from ..clock import Clock, Patience
+from ..plumbing.clock import Clock, Patience
 
 if TYPE_CHECKING:
     from .base import Provider

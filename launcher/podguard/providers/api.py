@@ -13,8 +13,8 @@ from urllib.parse import urlencode
 
 import tenacity
 
-from .. import transport
-from ..clock import Clock, Patience
+from ..plumbing import transport
+from ..plumbing.clock import Clock, Patience
 from .errors import OutageError, RateLimitedError, UnclearCreateError
 from .rate_limit import Priority, RateLimit
 

@@ -16,8 +16,8 @@ from docker.types import DeviceRequest, Mount
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.probes.host import HostProbe
 
-from .. import engine
-from ..transport import describe
+from ..plumbing import engine
+from ..plumbing.transport import describe
 from . import errors
 from .base import Hints, Offer, Pod, PodRequest, PodState, Provider, Terms
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from podguard_entrypoint.errors import UsageError
 
-from .. import text
+from ..plumbing import text
 
 _SHORTEST = 8
 _WHERE_TO_GET = {

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from enum import Enum
 
-from .. import database, home
-from ..clock import Clock
+from ..plumbing import database, home
+from ..plumbing.clock import Clock
 from .errors import OutageError
 
 _MIGRATIONS = (

@@ -10,7 +10,7 @@ from typing import Any
 
 from podguard_entrypoint.agent import protocol
 
-from .. import transport
+from ..plumbing import transport
 from . import injection
 from .records import Attempt, Run
 

@@ -20,6 +20,11 @@ def end(context: Context, conclusion: Conclusion) -> None:
     if last and finished and not last.collected:
         message = f"{conclusion.message} But its pod was gone before all results were copied."
         conclusion = Conclusion("lost", conclusion.exit_code or EXIT_NO_POD, message)
+    if run.spec.terms.volume and last and last.holds_results:
+        place = f".podguard/{run.id}/job on volume {run.spec.terms.volume}"
+        conclusion = replace(
+            conclusion, message=f"{conclusion.message} The job's files are in {place}."
+        )
     if not (last and finished and last.collected):
         try:
             if folder := copies.deliver_checkpoint(run):

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import structlog
 
-from podguard_entrypoint import durations
 from podguard_entrypoint.report import Blame, Finding
 
-from ..clock import Clock, Patience
-from ..planning.decision import spendable
+from ..planning.decision import limit_message, spendable
+from ..plumbing.clock import Clock, Patience
 from ..providers.base import Pod, Provider
 from .records import Attempt, Conclusion, Phase, Reason, Run
 from .store import Cancellation, Store
 
 _log = structlog.get_logger()
 _ACTIVITY_EVERY = 0.25
+_LOSSES = (Reason.LOST, Reason.OUTBID)
 OTHER_KEY = (
     "it was rented with another key, perhaps of another account; if it is gone, "
     "`podguard cancel --discard` takes it off the books"
@@ -86,10 +86,29 @@ class Context:
         then: Phase = Phase.DELETING,
     ) -> None:
         """End an attempt for a reason. A reason on record, such as a finished job, stands."""
+        # On a network volume, the next pod finds the marker and only collects.
+        if (
+            attempt.reason is None
+            and attempt.job_exit_code == 0
+            and reason in _LOSSES
+            and not self.run.spec.terms.volume
+        ):
+            attempt.reason, attempt.message = Reason.FINISHED, "The job succeeded."
         if attempt.reason is None:
             attempt.reason, attempt.blame, attempt.message = reason, blame, message
         self.move(attempt, then)
         self.say(reason, message, level="warning", findings=findings)
+
+    def tries(self, seconds: float) -> Iterator[int]:
+        """Count tries, with growing pauses between them, until the time is up."""
+        clock, patience = self.clock, self.patience
+        deadline, number = clock.awake() + seconds, 0
+        while True:
+            yield number
+            if clock.awake() >= deadline:
+                return
+            clock.sleep(min(patience.retry * 1.5**number / 2, patience.provider_poll))
+            number = min(number + 1, 100)
 
     def note(self, attempt: Attempt, pod: Pod) -> None:
         """Record what the provider shows of a pod."""
@@ -129,15 +148,11 @@ class Context:
 
     def reason_to_stop(self, attempt: Attempt) -> tuple[Reason, str] | None:
         """Return why this attempt may not go on, whatever its pod is doing."""
-        limits = self.run.spec.limits
-        if self.cancellation:
-            return Reason.CANCELLED, "The run was cancelled."
-        if self.is_over_budget(attempt):
-            return Reason.BUDGET, f"The --budget of ${limits.budget:g} is spent."
-        if attempt.job_started and self.clock.now() - attempt.job_started >= limits.timeout:
-            return Reason.TIMEOUT, timeout_message(limits.timeout)
-        return None
-
-
-def timeout_message(seconds: float) -> str:
-    return f"The job was ended after {durations.show(seconds)}, the limit that --timeout sets."
+        limits, started = self.run.spec.limits, attempt.job_started
+        reached = {
+            Reason.CANCELLED: self.cancellation,
+            Reason.BUDGET: self.is_over_budget(attempt),
+            Reason.TIMEOUT: started and self.clock.now() - started >= limits.timeout,
+        }
+        reason = next((reason for reason, applies in reached.items() if applies), None)
+        return (reason, limit_message(reason, limits)) if reason else None

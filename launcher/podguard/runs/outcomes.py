@@ -14,12 +14,19 @@ from podguard_entrypoint.rules.advice import with_advice
 from podguard_entrypoint.rules.machine import Machine
 
 from ..images import memory
+from ..planning.decision import limit_message
 from ..planning.lessons import uuids
-from .context import Context, timeout_message
+from .context import Context
 from .records import Attempt, Phase, Reason
 
 _TAIL_BYTES = 1 << 18
 _MOVES_THE_JOB = ("gpu", "driver", "host")
+_LIMITS = {
+    Ending.CANCELLED: Reason.CANCELLED,
+    Ending.BUDGET: Reason.BUDGET,
+    Ending.TIMEOUT: Reason.TIMEOUT,
+}
+ENDING_FOR = {reason: ending for ending, reason in _LIMITS.items()}
 
 
 def accept_first_gate(context: Context, attempt: Attempt, document: dict[str, Any]) -> bool:
@@ -58,7 +65,8 @@ def record_ending(context: Context, attempt: Attempt, status: dict[str, Any]) ->
     """Put the ending on record before anything is collected, so that it is never run again."""
     limits, code = context.run.spec.limits, status["exit_code"]
     then = Phase.COLLECTING if attempt.job_started else Phase.DELETING
-    attempt.job_exit_code = code if attempt.job_started else None
+    if status["ending"] == Ending.FINISHED or (attempt.job_started and code):
+        attempt.job_exit_code = code
     match status["ending"]:
         case Ending.FINISHED:
             _finished(context, attempt, code)
@@ -73,13 +81,10 @@ def record_ending(context: Context, attempt: Attempt, status: dict[str, Any]) ->
             limit = durations.show(limits.boot_timeout)
             message = f"Setup was ended after {limit}, the limit that --boot-timeout sets."
             context.give_up(attempt, Reason.TIMEOUT, message, then=then)
-        case Ending.TIMEOUT:
-            context.give_up(attempt, Reason.TIMEOUT, timeout_message(limits.timeout), then=then)
-        case Ending.BUDGET:
-            message = f"The --budget of ${limits.budget:g} is spent."
-            context.give_up(attempt, Reason.BUDGET, message, then=then)
-        case Ending.CANCELLED:
-            context.give_up(attempt, Reason.CANCELLED, "The run was cancelled.", then=then)
+        case ending if ending in _LIMITS:
+            context.give_up(
+                attempt, _LIMITS[ending], limit_message(_LIMITS[ending], limits), then=then
+            )
         case _:
             reason = Reason.OUTBID if attempt.offer.bid else Reason.LOST
             message = "The container was stopped or restarted under the job."

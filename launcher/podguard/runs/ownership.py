@@ -5,7 +5,8 @@ from __future__ import annotations
 import subprocess
 from pathlib import Path
 
-from .. import background, home, locks, providers
+from .. import providers
+from ..plumbing import background, home, locks
 from .records import Run, State
 from .store import Store
 

@@ -10,7 +10,7 @@ from typing import Any
 from podguard_entrypoint.report import Blame
 from podguard_entrypoint.versions import Version
 
-from .. import home
+from ..plumbing import home
 from ..providers.base import Offer
 from .spec import Spec
 
@@ -85,6 +85,7 @@ class Attempt:
     price: float = 0
     billing_since: float | None = None
     billed_before: float = 0
+    billed_until: float = 0
 
     first_gate: dict[str, Any] | None = None
     gate: dict[str, Any] | None = None
@@ -109,7 +110,15 @@ class Attempt:
         return self.billed_seconds(now) * self.price / 3600 + traffic
 
     def stop_meter(self, now: float) -> None:
-        self.billed_before, self.billing_since = self.billed_seconds(now), None
+        if self.billing_since:
+            self.billed_before, self.billed_until = self.billed_seconds(now), now
+        self.billing_since = None
+
+    def correct_meter(self, stopped: float) -> None:
+        """A pod that stopped while nobody watched has not billed until we noticed."""
+        if self.began < stopped < self.billed_until:
+            self.billed_before = max(0, self.billed_before - (self.billed_until - stopped))
+            self.billed_until = stopped
 
     @property
     def holds_results(self) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from podguard_entrypoint.facts import Build, build_to_json
 
-from .. import pins
 from ..images.facts import ImageFacts
+from ..planning import pins
 from ..project.job import Job
 from .spec import Software
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from podguard_entrypoint.errors import UsageError
 
-from .. import database, documents, home
+from ..plumbing import database, documents, home
 from .records import Run, State
 
 _MIGRATIONS = (

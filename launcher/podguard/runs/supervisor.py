@@ -9,10 +9,11 @@ import structlog
 from podguard_entrypoint import durations, targets, versions
 from podguard_entrypoint.errors import PodguardError
 
-from .. import locks, providers
-from ..clock import Clock, Patience
+from .. import providers
 from ..planning import dead_ends, lessons, ranking
 from ..planning.decision import EXIT_NOT_GONE, decide, for_error
+from ..plumbing import locks
+from ..plumbing.clock import Clock, Patience
 from ..providers.errors import OutageError
 from . import closing, ownership, twins
 from .context import Context, HoldError

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from podguard_entrypoint.errors import PodguardError
 
 from .. import providers
-from ..clock import Clock, Patience
+from ..plumbing.clock import Clock, Patience
 from ..providers import Endpoint
 from ..providers.base import Provider
 from . import ownership

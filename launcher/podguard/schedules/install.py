@@ -13,7 +13,7 @@ from pathlib import Path
 
 from podguard_entrypoint.errors import UsageError
 
-from .. import home
+from ..plumbing import home
 
 _NAME = "podguard-tick"
 _TICK = (sys.executable, "-P", "-m", "podguard", "schedule", "tick")

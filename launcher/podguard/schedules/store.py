@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .. import database, documents, home, locks
+from ..plumbing import database, documents, home, locks
 
 _MIGRATIONS = ("CREATE TABLE schedules (name TEXT PRIMARY KEY, document TEXT)",)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from podguard_entrypoint import storage
 
-from .. import background, home, locks
+from ..plumbing import background, home, locks
 from ..providers import Endpoint
 from ..providers.errors import OutageError
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from podguard_entrypoint.errors import UsageError
 
-from .. import text
+from ..plumbing import text
 
 HOST_FAULTS = (
     *("unknown-error", "fabric", "hang", "ecc", "ecc-in-job", "wrong-results", "memory-taken"),

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import urllib3
 
-from ... import transport
+from ...plumbing import transport
 from ..api import Answer, Api, seconds_in
 from ..rate_limit import Priority, RateLimit
 

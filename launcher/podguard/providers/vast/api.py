@@ -6,8 +6,8 @@ import contextlib
 import re
 from collections.abc import Mapping
 
-from ... import transport
-from ...clock import Clock, Patience
+from ...plumbing import transport
+from ...plumbing.clock import Clock, Patience
 from ..api import Answer, Api, seconds_in
 from ..errors import RefusedError
 from ..rate_limit import RateLimit

@@ -13,7 +13,8 @@ from ..records import Attempt, Phase
 from .booting import boot
 from .collecting import collect, keep
 from .creating import resolve_unclear_create
-from .ending import delete, revive, stop
+from .deleting import delete
+from .stopping import revive, stop
 from .working import work
 
 STEPS: dict[Phase, Callable[[Context, Attempt], None]] = {

@@ -48,35 +48,26 @@ class Silence:
     def _ask_provider(self, waited: float) -> None:
         context, attempt = self._context, self._attempt
         cancellation = context.cancellation
-        if cancellation and (cancellation.discard or not attempt.job_started):
-            return context.give_up(attempt, Reason.CANCELLED, "The run was cancelled.")
+        stop = context.reason_to_stop(attempt)
+        if stop and (not attempt.job_started or (cancellation and cancellation.discard)):
+            return context.give_up(attempt, *stop)
         try:
             pod = context.provider.get(str(attempt.pod))
             if pod is None and not context.has_same_key(attempt):
                 raise ProviderError(OTHER_KEY)
         except ProviderError as error:
-            self._running_since, self._was_running = (
-                None,
-                self._was_running and waited < context.patience.glance,
-            )
+            self._running_since = None
+            self._was_running &= waited < context.patience.glance
             if waited >= context.patience.offline:
                 message = f"Neither the pod nor its provider answers ({error})."
                 raise HoldError(Conclusion("unreachable", EXIT_PROVIDER, message)) from None
             return None
         if pod is None:
             if context.absence_is_certain(attempt):
-                context.give_up(attempt, Reason.LOST, self._loss())
+                context.give_up(attempt, Reason.LOST, "The pod is gone.")
             return None
         context.note(attempt, pod)
         return self._stopped() if pod.state is PodState.STOPPED else self._still_there(pod)
-
-    def _loss(self) -> str:
-        spec, attempt = self._context.run.spec, self._attempt
-        place = f".podguard/{self._context.run.id}/job on volume {spec.terms.volume}"
-        kept = (
-            f" The job's files are in {place}." if spec.terms.volume and attempt.job_started else ""
-        )
-        return f"The pod is gone.{kept}"
 
     def _stopped(self) -> None:
         """A stopped pod may hold a finished job, so it is started again to find out."""
@@ -102,9 +93,7 @@ class Silence:
         waited = context.clock.awake() - self._running_since
         stop = context.reason_to_stop(attempt)
         if not attempt.job_started:
-            if stop:
-                context.give_up(attempt, *stop)
-            elif waited >= patience.port or pod.state is PodState.FAILED:
+            if waited >= patience.port or pod.state is PodState.FAILED:
                 context.give_up(
                     attempt, Reason.REJECTED, "The pod stopped answering.", blame="host"
                 )

@@ -24,11 +24,6 @@ _ACTIVITIES = {
     protocol.Phase.GATING_AGAIN: "Running the gate's kernels",
     protocol.Phase.RUNNING: "Running",
 }
-_ENDINGS = {
-    Reason.CANCELLED: protocol.Ending.CANCELLED,
-    Reason.BUDGET: protocol.Ending.BUDGET,
-    Reason.TIMEOUT: protocol.Ending.TIMEOUT,
-}
 
 
 def work(context: Context, attempt: Attempt) -> None:
@@ -193,7 +188,7 @@ class _Worker:
         if times > self._cancellations_sent:
             gentle = cancellation.signal if cancellation else signal.SIGTERM
             number = signal.SIGKILL if times > 1 else gentle
-            self._channel.call("cancel", signal=number, ending=_ENDINGS[reason])
+            self._channel.call("cancel", signal=number, ending=outcomes.ENDING_FOR[reason])
             self._cancellations_sent = times
             self._asked_to_end = self._asked_to_end or context.clock.awake()
             context.doing(f"Waiting up to {durations.show(GRACE)} for the job to end")

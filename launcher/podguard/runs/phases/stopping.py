@@ -1,49 +1,17 @@
-"""Deletes a pod, or stops one that holds results and starts it again to fetch them."""
+"""Stops a pod that holds results out of reach, and starts it again to fetch them."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 from ...planning.decision import EXIT_LIMIT, EXIT_NO_POD, EXIT_NOT_GONE
 from ...providers.base import PodState
-from ...providers.errors import NotNowError, ProviderError, RefusedError
+from ...providers.errors import NotNowError, ProviderError
 from ..channel import Channel, UnreachableError
-from ..context import OTHER_KEY, Context, HoldError
+from ..context import Context, HoldError
 from ..records import Attempt, Conclusion, Phase, Reason
 
-_FAULTY_FOR = 24 * 3600
-_TRIES_WITH_A_BAD_KEY = 4
 _TRIES_WHEN_OUTBID = 4
-
-
-def delete(context: Context, attempt: Attempt) -> None:
-    """A pod is gone only when the provider says so."""
-    provider, pod = context.provider, str(attempt.pod)
-    context.doing("Deleting the pod")
-    problem = "it is still listed"
-    for number in _tries(context, context.patience.delete):
-        try:
-            if provider.delete(pod):
-                attempt.seen, attempt.key_id = True, provider.key_id
-            if provider.get(pod, urgent=True) is None and context.absence_is_certain(attempt):
-                return _gone(context, attempt)
-            if not context.has_same_key(attempt):
-                problem = OTHER_KEY
-                break
-        except ProviderError as error:
-            problem = str(error)
-            context.doing(f"Deleting the pod: {error}")
-            with contextlib.suppress(UnreachableError):  # its own key may still work
-                Channel(context.run, attempt).call("dismiss")
-                attempt.key_id = None  # whichever key replaces this one will find the pod gone
-            if isinstance(error, RefusedError) and number >= _TRIES_WITH_A_BAD_KEY:
-                break
-    message = (
-        f"Pod {pod} could not be confirmed gone and may still be billing: {problem}. "
-        f"Run `podguard sweep`, or delete it in {provider.title}'s console."
-    )
-    raise HoldError(Conclusion("pod-not-gone", EXIT_NOT_GONE, message))
 
 
 def stop(context: Context, attempt: Attempt) -> None:
@@ -52,7 +20,7 @@ def stop(context: Context, attempt: Attempt) -> None:
         return context.move(attempt, Phase.DELETING)
     context.doing("Stopping the pod")
     problem = "it is still running"
-    for _ in _tries(context, context.patience.delete):
+    for _ in context.tries(context.patience.delete):
         try:
             found = provider.get(pod, urgent=True)
             if found is None and context.absence_is_certain(attempt):
@@ -113,9 +81,10 @@ def _start(context: Context, attempt: Attempt) -> None:
     context.doing("Starting the pod")
     is_outbid = attempt.seen_unfinished and attempt.offer.bid is not None
     patience = context.patience.port if is_outbid else context.patience.revive
-    for number in _tries(context, max(patience, limits.wait)):
+    for number in context.tries(max(patience, limits.wait)):
         with contextlib.suppress(UnreachableError):
-            channel.call("status")
+            if stop_age := channel.call("status")[0]["stop_age"]:
+                attempt.correct_meter(context.clock.now() - stop_age)
             attempt.billing_since = attempt.billing_since or context.clock.now()
             attempt.seen_unfinished = False
             return context.move(attempt, Phase.WORKING)
@@ -136,27 +105,3 @@ def _start(context: Context, attempt: Attempt) -> None:
             if is_outbid and number >= _TRIES_WHEN_OUTBID:
                 break
     return context.move(attempt, Phase.STOPPING)
-
-
-def _gone(context: Context, attempt: Attempt) -> None:
-    now, run = context.clock.now(), context.run
-    attempt.stop_meter(now)
-    attempt.secret = ""
-    if attempt.blame == "host" and attempt.offer.machine and attempt.price:
-        context.store.mark_faulty(run.spec.endpoint.url, attempt.offer.machine, now + _FAULTY_FOR)
-    context.move(attempt, Phase.DONE)
-    context.say(
-        "deleted", f"Pod {attempt.pod} is deleted, and {context.provider.title} confirms it."
-    )
-
-
-def _tries(context: Context, seconds: float) -> Iterator[int]:
-    """Count tries, with growing pauses between them, until the time is up."""
-    clock, patience = context.clock, context.patience
-    deadline, number = clock.awake() + seconds, 0
-    while True:
-        yield number
-        if clock.awake() >= deadline:
-            return
-        clock.sleep(min(patience.retry * 1.5**number / 2, patience.provider_poll))
-        number = min(number + 1, 100)
