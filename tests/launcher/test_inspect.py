@@ -101,6 +101,7 @@ def test_the_overview_names_the_package_that_is_the_limit():
         "inspect cut.so",
         "inspect bad.whl",
         "inspect sm_8x",
+        "inspect sm_80 --gpu 5090,a40",
         "inspect NOT/an//image:!",
         "inspect sm_80 --gpu a40 --driver new",
         "recommend --gpu a40 --python-version three",
@@ -165,3 +166,15 @@ def test_explain_finds_nvrtcs_error_in_megabytes_of_kernel_source():
     )
     answer = ask("explain", "--gpu", "4090", log=log)
     assert (answer["blame"], answer["arch"]) == ("gpu", "sm_89")
+
+
+def test_a_driver_from_before_the_gpus_generation_is_what_holds_it_back():
+    assert ask("recommend", "--gpu", "5090", "--driver", "535")["exit_code"] == 81
+    assert ask("inspect", "torch==2.8.0", "--gpu", "5090", "--driver", "535")["exit_code"] == 81
+    rows = ask("inspect", "torch==2.8.0", "--driver", "470")["generations"]
+    assert {row["limit"] for row in rows if row["arch"] == "sm_80"} == {"the driver"}
+
+
+def test_no_other_pytorch_is_prescribed_where_only_another_gpu_helps():
+    answer = ask("explain", "--gpu", "t4", log="FlashAttention only supports Ampere GPUs or newer.")
+    assert (answer["blame"], "pip install" in answer["text"]) == ("gpu", False)

@@ -240,6 +240,7 @@ def test_the_plan_rents_nothing_and_tells_all(cloud):
         ({"images": (Image(require_cuda="13.2"),)}, "", 81, "CUDA 13.2"),
         ({"images": (Image(size_gb=30),)}, "--disk 20", 2, "--disk 20 is too small"),
         ({"images": (Image(name="other"),)}, "", 2, "has no image"),
+        ({"provider": "vast"}, "--budget 0.01", 86, "Pulling the image"),
         ({"balance": 0}, "", 87, "balance"),
         ({"faults": (Fault("expired-key", times=99),)}, "", 87, "expired"),
         ({}, "--spot", 2, "no longer sells spot"),

@@ -11,6 +11,7 @@ from ..report import Finding
 from ..tables import cuda, gpus, torch_builds
 from ..targets import is_amd
 from ..versions import Version
+from . import signatures
 from .compatibility import UNKNOWN_JOB, judge_build
 from .fit import Fit, best_fit
 from .machine import Machine
@@ -88,6 +89,8 @@ def with_advice(
     """End the last architecture or driver failure with a build and with GPUs that would work."""
     advised = list(findings)
     for index, finding in reversed(list(enumerate(findings))):
+        if finding.check in (known.id for known in signatures.known() if known.no_build_helps):
+            continue
         if finding.status == "fail" and (finding.blame in ("gpu", "driver") or build.cpu_only):
             lines = [finding.fix, *_advice(finding, build, machine, needs)]
             advised[index] = finding._replace(fix="\n".join(filter(None, lines)) or None)

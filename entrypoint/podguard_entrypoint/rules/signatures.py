@@ -29,6 +29,7 @@ class Signature(NamedTuple):
     only_warns: bool = False
     """Whether a program prints this and carries on."""
     at_start_up_is_host: bool = False
+    no_build_helps: bool = False
 
 
 @lru_cache(maxsize=None)

@@ -47,7 +47,9 @@ def judge_driver_knows_gpu(machine: Machine) -> Iterator[Finding]:
     if driver.cuda and driver.cuda < support.first_cuda:
         message = f"The {machine.gpu} is newer than {machine.driver_label}."
         fix = f"Use a driver for CUDA {show(support.first_cuda)} or later."
-        yield Finding("driver", "warn", message, fix, "driver")
+        # Within a generation the table is unconfirmed; before it, no driver can know the card.
+        predates = driver.cuda < cuda.support(f"sm_{capability(machine.gpu.arch)[0]}0").first_cuda
+        yield Finding("driver", "fail" if predates else "warn", message, fix, "driver")
     elif () < support.last_driver < versions.parse(driver.version)[:1]:
         message = f"Drivers after R{support.last_driver[0]} do not support the {machine.gpu}."
         yield Finding("driver", "warn", message, f"Use R{support.last_driver[0]}.", "driver")

@@ -72,6 +72,8 @@ def identify(name: str) -> Model | None:
 
 def resolve(text: str) -> Model:
     """Return the model that a person means by `4090`, `rtx-4090`, `sm_89` or a full name."""
+    if "," in text:
+        raise UsageError(f"name one GPU here, not the list {text!r}")
     arch = targets.parse_list(text)
     if arch and len(arch) == 1 and not arch[0].startswith("compute"):
         return Model(arch[0], arch[0])

@@ -49,7 +49,7 @@ def lookup(version: str, platform: str, *, conda: bool = False) -> Build | None:
         return None
     series = versions.show(number[:2])
     release = next((release for release in releases() if release.series == series), None)
-    if release is None:
+    if release is None or public not in release.torchvision:
         return None
     variant = variant or release.pypi.get(platform, "")
     if variant == "cpu":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def defaults_for(command: click.Command, known: click.Command) -> dict[str, Any]
         option = options.get(key.replace("_", "-"))
         if option is None:
             near = difflib.get_close_matches(key, options, n=1)
-            hint = f"; did you mean {near[0]}?" if near else ""
+            hint = f"; did you mean {near[0]}?" if near and not isinstance(value, dict) else ""
             raise UsageError(f"{path}: there is no setting {key!r}{hint}")
         try:
             defaults[str(option.name)] = _as_typed(option, value)
@@ -30,6 +31,22 @@ def defaults_for(command: click.Command, known: click.Command) -> dict[str, Any]
         except click.BadParameter as error:
             raise UsageError(f"{path}: {key}: {error.message}") from None
     return {p.name: defaults[p.name] for p in command.params if p.name in defaults}
+
+
+def misspelt_variables(command: click.Command) -> list[str]:
+    """A budget that is silently ignored is worse than none."""
+    known = [
+        str(param.envvar).removeprefix("PODGUARD_") for param in command.params if param.envvar
+    ]
+    given = (name.removeprefix("PODGUARD_") for name in os.environ if name.startswith("PODGUARD_"))
+    near = {
+        name: difflib.get_close_matches(name, known, 1, 0.8) for name in given if name not in known
+    }
+    return [
+        f"PODGUARD_{name} means nothing; did you mean PODGUARD_{found[0]}?"
+        for name, found in near.items()
+        if found
+    ]
 
 
 def _find() -> tuple[Path, dict[str, Any]]:

@@ -64,6 +64,7 @@ def run(
             if as_json:
                 print_json(report_of(failed, failed.created))
         raise
+    plan.warnings += config.misspelt_variables(context.command)
     if not as_json:
         stream = sys.stdout if dry_run else sys.stderr
         print(plan_display.describe(plan, stream), file=stream, flush=True)

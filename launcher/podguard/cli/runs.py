@@ -99,7 +99,7 @@ def exec_(run_id: str, command: tuple[str, ...], interactive: bool, tty: bool) -
     """Run COMMAND in a run's pod, with the job's folder and variables."""
     command = command[1:] if command[:1] == ("--",) else command
     if not command:
-        raise click.UsageError("name a command to run, such as: podguard exec RUN -- nvidia-smi")
+        raise click.UsageError("name a command to run, such as: podguard exec RUN -- ls")
     return remote_command.execute(
         Store().find(run_id), command, interactive=interactive, terminal=tty
     )
@@ -121,7 +121,8 @@ def cancel(run_id: str, discard: bool, as_json: bool) -> int:
     if as_json:
         print_json(report)
     else:
-        print(f"Run {run.id}: {report['outcome']}. {report['message']}")
+        rest = report["message"] if run.state is State.HELD else "No pod is left."
+        print(f"Run {run.id}: {report['outcome']}. {rest}")
     return int(report["exit_code"]) if run.state is State.HELD else 0
 
 

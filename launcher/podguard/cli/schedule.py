@@ -76,6 +76,8 @@ def add(
         if any(other.name == name for other in schedules.all()):
             raise UsageError(f"there is a schedule called {name} already; remove it first")
         schedules.save(new)
+    if plan.dead_end:
+        plan.warnings.append(f"A slot would find no pod now. {plan.dead_end.conclusion.message}")
     for warning in plan.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     worst = _worst_case(plan)
@@ -167,7 +169,7 @@ def install_(scheduler: str | None, dry_run: bool) -> int:
 def _worst_case(plan: Plan) -> float:
     """Prices will have changed by then, so take the highest that would be accepted."""
     spec = plan.spec
-    today = max((candidate.offer.price for candidate in plan.usable), default=0)
+    today = max((c.offer.price for c in plan.usable or plan.candidates), default=0)
     price = (spec.wish.price_ceiling or 0) * spec.terms.gpu_count or today
     return costs.worst_case(spec, price, tries=len(ticking.RETRY_PAUSES) + 1)
 

@@ -46,7 +46,7 @@ def explain(log: str, model: gpus.Model | None = None) -> Report:
     }
     seen = "\n".join(f"{name}: {value}" for name, value in facts.items() if value) or None
     cure = signature.cure
-    if signature.blame in ("gpu", "driver") and gpu is None:
+    if signature.blame in ("gpu", "driver") and gpu is None and not signature.no_build_helps:
         cure += "\nFor the exact pip command, name your card: podguard explain --gpu GPU."
     status: Status = "fail" if signature.blame else "warn"
     finding = Finding(signature.id, status, signature.cause, cure, signature.blame, seen)

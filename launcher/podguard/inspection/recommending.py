@@ -31,15 +31,17 @@ class Advice:
 def advise(model: gpus.Model, driver: Driver, platform: str, python: Version) -> Advice:
     gpu = Gpu(model.name, model.arch)
     machine = Machine(gpu, driver)
-    best = recommend(machine, platform, python)
+    about_driver = list(judge_driver_knows_gpu(machine))
+    is_too_old = any(finding.status == "fail" for finding in about_driver)
+    best = None if is_too_old else recommend(machine, platform, python)
     unhindered = recommend(Machine(gpu), platform, python)
     held_back = unhindered is not None and (best is None or best[:2] != unhindered[:2])
-    works, up_to = plain_install(machine, platform, python)
+    works, up_to = (False, None) if is_too_old else plain_install(machine, platform, python)
     subject = f"the {gpu} on {platform}" + (f" with Python {show(python)}" if python else "")
     if best:
         notes = [f"PyTorch {best.torch}+{best.variant} is the newest for {subject}.", *best.caveats]
     else:
-        notes = [f"No official build is known for {subject}."]
+        notes = [f"No official build is known for {subject}{' with this driver' * held_back}."]
     if works:
         notes.append("A plain `pip install torch` works too.")
     elif up_to:
@@ -53,7 +55,7 @@ def advise(model: gpus.Model, driver: Driver, platform: str, python: Version) ->
             f"The driver is what holds you back: with {needed} or later you could have "
             f"{unhindered.torch}+{unhindered.variant}."
         )
-    notes += [finding.message for finding in judge_driver_knows_gpu(machine)]
+    notes += [finding.message for finding in about_driver]
     if not model.confirmed:
         notes.append(f"That the {model.name} is {model.arch} is unconfirmed.")
     return Advice(best, works, up_to, held_back, notes)

@@ -56,7 +56,7 @@ def caveats(subject: Subject) -> list[Finding]:
     build = subject.build
     if not (build.torch or build.targets or build.libraries):
         message = "No GPU code was found." if subject.source else "Nothing is known of its build."
-        fix = "Read an image's layers with --deep." if subject.basis == "guessed" else None
+        fix = None if subject.source or subject.warnings else "Read its layers with --deep."
         findings.append(Finding("architecture", "skipped", message, fix))
     return findings
 
@@ -75,7 +75,7 @@ def by_generation(subject: Subject, driver: Driver) -> list[Generation]:
 def _generation(subject: Subject, models: list[gpus.Model], driver: Driver) -> Generation:
     build, first = subject.build, models[0]
     machine = Machine(Gpu(first.name, first.arch), driver)
-    verdict = conclude(judge_build(build, machine, subject.needs)).verdict
+    report = conclude(judge_build(build, machine, subject.needs))
     parts = {"torch" if build.torch else "": build._replace(libraries=())}
     for package in dict.fromkeys(library.package for library in build.libraries):
         own = tuple(library for library in build.libraries if library.package == package)
@@ -83,7 +83,13 @@ def _generation(subject: Subject, models: list[gpus.Model], driver: Driver) -> G
     limits = [
         name
         for name, part in parts.items()
-        if any(f.status in ("warn", "fail") for f in judge_build(part, machine, subject.needs))
+        if any(
+            f.status in ("warn", "fail")
+            for f in judge_build(part, Machine(machine.gpu), subject.needs)
+        )
     ]
+    limits += ["the driver"] * any(f.blame == "driver" for f in report.findings)
     examples = tuple(gpus.short_name(model.name) for model in models)
-    return Generation(first.generation, first.arch, examples, verdict, ", ".join(limits) or None)
+    return Generation(
+        first.generation, first.arch, examples, report.verdict, ", ".join(limits) or None
+    )

@@ -47,7 +47,14 @@ class Guard:
             try:
                 found |= self._guard(workload, name)
             except (KeyError, TypeError, AttributeError) as error:
-                raise UsageError(f"{name} is malformed near {error}") from None
+                problem = (
+                    f"lacks {error}"
+                    if isinstance(error, KeyError)
+                    else "has a field of the wrong type"
+                )
+                raise UsageError(
+                    f"{name} {problem}; `kubectl apply --dry-run=server` shows where"
+                ) from None
         documents += map(self._config_map_in, self._namespaces)
         if not found:
             self.notes.append("No container asks for nvidia.com/gpu, so nothing was changed.")

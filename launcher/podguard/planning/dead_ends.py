@@ -13,7 +13,7 @@ from podguard_entrypoint.versions import show
 
 from ..runs.records import Conclusion
 from ..runs.spec import Wish
-from .decision import EXIT_NO_POD
+from .decision import EXIT_LIMIT, EXIT_NO_POD
 from .lessons import Lessons
 from .ranking import Candidate, Obstacle
 
@@ -55,6 +55,11 @@ def explain(candidates: list[Candidate], wish: Wish, lessons: Lessons) -> DeadEn
                 f"${offer.price / lessons.terms.gpu_count:.2f} an hour, and --max-price allows "
                 f"${wish.price_ceiling:.2f}{default}."
             )
+        case Obstacle.BUDGET:
+            message = (
+                f"Pulling the image costs ${offer.traffic_cost:.2f}, more than --budget has left."
+            )
+            return DeadEnd(Conclusion("over-budget", EXIT_LIMIT, message), False)
         case Obstacle.FAULTY:
             message = (
                 f"Every {offer.gpu} host that can be had is faulty; name more GPUs with --gpu."
@@ -65,7 +70,10 @@ def explain(candidates: list[Candidate], wish: Wish, lessons: Lessons) -> DeadEn
                 c.obstacle is Obstacle.PRICE and c.offer.stock != "none" for c in candidates
             )
             more = f", or raise --max-price above ${wish.price_ceiling:.2f}" if dearer else ""
-            return _no_pod(f"No suitable GPU is in stock. Use --wait, name more with --gpu{more}.")
+            where = f" in {', '.join(lessons.terms.regions)}" if lessons.terms.regions else ""
+            return _no_pod(
+                f"No suitable GPU is in stock{where}. Use --wait, name more with --gpu{more}."
+            )
 
 
 def _no_pod(message: str) -> DeadEnd:

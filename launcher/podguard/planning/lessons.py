@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,7 @@ class Lessons:
     software: Software
     terms: Terms
     min_cuda: Version = ()
+    dollars_left: float = math.inf
     unfit_archs: frozenset[str] = frozenset()
     unfit_offers: frozenset[str] = frozenset()
     sold_out: frozenset[str] = frozenset()
@@ -39,6 +41,7 @@ def learn(run: Run, faulty_machines: frozenset[str] = frozenset()) -> Lessons:
     )
     return Lessons(
         software=_software(run),
+        dollars_left=math.inf if spec.limits.budget is None else spec.limits.budget - run.cost(0),
         terms=replace(spec.terms, spot=spec.terms.spot and not gives_up),
         min_cuda=max(map(_floor_after, by_blame["driver"]), default=()),
         unfit_archs=frozenset(filter(None, map(_arch, by_blame["gpu"]))),

@@ -33,6 +33,7 @@ class Obstacle(StrEnum):
     BUILD = "cannot run the build"
     DRIVER = "driver too old"
     PRICE = "too dear"
+    BUDGET = "beyond the budget"
     FAULTY = "faulty hosts"
     STOCK = "out of stock"
 
@@ -103,6 +104,7 @@ def _consider(offer: Offer, wish: Wish, lessons: Lessons) -> Candidate:
         or offer.id in lessons.unfit_offers,
         Obstacle.DRIVER: () < offer.cuda < floor or (is_own and lessons.min_cuda),
         Obstacle.PRICE: ceiling and offer.price > ceiling * terms.gpu_count,
+        Obstacle.BUDGET: offer.traffic_cost >= lessons.dollars_left,
         Obstacle.FAULTY: (offer.machine and offer.machine in lessons.faulty_machines)
         or (avoided and (None in avoided or not regions)),
         Obstacle.STOCK: offer.stock == "none" or offer.id in lessons.sold_out,

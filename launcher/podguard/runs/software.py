@@ -17,7 +17,9 @@ def expected_software(image: ImageFacts, job: Job) -> Software:
         pinned = pins.pinned_build(
             job.setup.requirements, installed, f"linux-{image.cpu or 'x86_64'}"
         )
-        basis = "guessed"  # any package that setup installs may bring a torch of its own
+        # Unless it is pinned to the image's, any package may bring a torch of its own.
+        if pinned is not None or job.setup.custom or "torch==" not in job.setup.requirements:
+            basis = "guessed"
         if pinned is not None or job.setup.fresh_environment:
             build = pinned or Build()
             source = "the job's requirements" if build.torch else None

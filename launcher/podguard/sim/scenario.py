@@ -165,7 +165,7 @@ def _check(scenario: Scenario) -> None:
         ("cloud", [gpu.cloud for gpu in scenario.gpus], ("secure", "community")),
         ("host fault", [host.fault for host in hosts if host.fault], HOST_FAULTS),
         (
-            "fault",
+            "API, proxy or pod fault (a host's goes under gpus.hosts)",
             [fault.kind for fault in scenario.faults],
             API_FAULTS + PROXY_FAULTS + POD_FAULTS,
         ),

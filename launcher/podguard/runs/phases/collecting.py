@@ -77,7 +77,9 @@ def _collected(context: Context, attempt: Attempt, synced: Synced) -> None:
         attempt, Phase.KEEPING if failed and run.spec.limits.keep_on_failure else Phase.DELETING
     )
     for pattern in synced.unmatched:
-        text = f"--collect {pattern} matched nothing, so all that the job changed was collected."
+        text = (
+            f"--collect {pattern} matched nothing, so all that the job changed counts as results."
+        )
         context.say("unmatched", text, level="warning")
     files = f"{synced.files:,} file{'s' * (synced.files != 1)} ({size(synced.size)})"
     text = (

@@ -84,6 +84,7 @@ class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
             index = self._ordinal("cuda" if device is None else device)
         elif name == "to":
             options = {key: value for key, value in kwargs.items() if key != "copy"}
+            args = (f"cuda:{args[0]}", *args[1:]) if args and type(args[0]) is int else args
             device, dtype, *_ = torch._C._nn._parse_to(*args, **options)
             like = args[0] if args and isinstance(args[0], torch.Tensor) else None
             index = _index(like) if like is not None else self._ordinal(device) if device else index

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 import types
 from typing import Any
 
@@ -68,12 +69,36 @@ def _cuda_module(card: dict[str, Any]) -> dict[str, Any]:
         "is_current_stream_capturing": False,
         "mem_get_info": (memory, memory),
         "get_rng_state_all": [],
+        "memory_summary": "The simulated card keeps no account of its memory.",
         **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
         **dict.fromkeys(("init", "synchronize", "set_device", "empty_cache", "set_rng_state_all")),
         **dict.fromkeys(("manual_seed", "manual_seed_all", "reset_peak_memory_stats")),
     }
     functions = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
-    return {**functions, "device": contextlib.nullcontext}
+    streams = {
+        "Stream": _Stream,
+        "current_stream": _Stream,
+        "default_stream": _Stream,
+        "Event": _Event,
+    }
+    return {**functions, **streams, **dict.fromkeys(("device", "stream"), contextlib.nullcontext)}
+
+
+class _Stream:
+    """The CPU has finished each call when it returns, so there is never anything to wait for."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    synchronize = wait_stream = wait_event = wait = __init__
+
+
+class _Event(_Stream):
+    def record(self, *_: Any) -> None:
+        self.moment = time.perf_counter()
+
+    def elapsed_time(self, later: _Event) -> float:
+        return (later.moment - self.moment) * 1000
 
 
 def _redirect_helpers(torch: Any, card: dict[str, Any]) -> None:
@@ -94,6 +119,7 @@ def _redirect_helpers(torch: Any, card: dict[str, Any]) -> None:
         return storage
 
     torch.autocast.__init__ = autocast_on_cpu
+    torch.UntypedStorage.cuda = lambda storage, *_, **__: restore(storage, "cuda")
     torch.serialization.register_package(0, lambda _: None, restore)
     torch.compile = lambda model=None, **_: model or (lambda function: function)
     nccl.is_available = lambda _: True
