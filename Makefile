@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TEST_PARTS ?= $(HOME)/.cache/podguard-parts
 export TEST_PARTS
+unexport PYTHONDONTWRITEBYTECODE  # tests start thousands of Pythons
 BIN := .venv/bin
 READY := .venv/ready
 

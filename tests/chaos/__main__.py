@@ -30,6 +30,8 @@ def main():
             totals.update(
                 figures, schedules=1, failed=bool(complaints), must_finish=draw(seed).must_finish
             )
+            if totals["schedules"] % 100 == 0:
+                print(f"{totals['schedules']} played, {totals['failed']} failed", flush=True)
             if complaints:
                 print(f"seed {seed}: {'; '.join(complaints)}\n  {draw(seed)}", flush=True)
     print(

@@ -33,7 +33,7 @@ note("finished", pod)
 """
 _MOST_SUPERVISORS = 12
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.chaos.launcher"])
+_processes.set_forkserver_preload(["tests.chaos.harness"])
 
 
 def play(schedule, safeguard=None, patience=150):

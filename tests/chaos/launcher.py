@@ -9,6 +9,7 @@ from podguard.cli.run import COMMAND, run
 from podguard.cli.run_options import request_of
 from podguard.plumbing import transport
 from podguard.plumbing.clock import Clock, Patience
+from podguard.providers import runpod, vast  # noqa: F401  # loaded once, before the forks
 from podguard.runs import ownership, preparing, supervisor
 from podguard.runs.store import Store
 from podguard.runs.sweep import sweep

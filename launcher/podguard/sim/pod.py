@@ -108,7 +108,9 @@ class Pod:
         self.workspace.mkdir(parents=True, exist_ok=True)
         self.system_log.append(f"start container for {self.image_name}: begin")
         self.port_map = {port: _free_port() for port in self.ports}
-        command = ["/bin/sh", "-c", "exit 1"] if self._has("restart-loop") else self.command
+        command = (
+            ["/bin/sh", "-c", "sleep 0.3; exit 1"] if self._has("restart-loop") else self.command
+        )
         env = self._environment(self.image, scenario) | {"PATH": os.pathsep.join(path)}
         self.container = Container(command, env, self.root / "disk", self.root / "log")
         self.state, self.up_since, self.starts = "running", time.time(), self.starts + 1

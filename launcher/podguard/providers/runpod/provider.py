@@ -36,9 +36,8 @@ class RunPod(Provider):
     def accept(self, terms: Terms) -> Terms:
         if terms.spot:
             raise UsageError(
-                "RunPod no longer sells spot pods; spot needs Vast.ai (--provider vast, or a simulator "
-                "scenario for it); or drop --spot "
-                "to pay RunPod's on-demand price (--restartable keeps the retries)"
+                "RunPod no longer sells spot pods; use --provider vast (in the simulator, a "
+                "Vast.ai scenario), or drop --spot to pay RunPod's on-demand price"
             )
         terms = replace(terms, regions=tuple(region.upper() for region in terms.regions))
         if terms.volume is None:

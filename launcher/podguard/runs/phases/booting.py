@@ -16,6 +16,8 @@ from ..channel import Channel, UnreachableError
 from ..context import Context
 from ..records import Attempt, Phase, Reason
 
+_RESTART_LOOP = 4
+
 
 def boot(context: Context, attempt: Attempt) -> None:
     clock = context.clock
@@ -56,6 +58,8 @@ class _BootWatch:
         self._pause = context.patience.retry / 2
         self._next_look = context.clock.awake() + (self._pause * 3 if attempt.address else 0)
         self._up_since: float | None = None
+        self._was_up = False
+        self._starts = 0
 
     def look(self) -> None:
         context, attempt = self._context, self._attempt
@@ -80,8 +84,12 @@ class _BootWatch:
             return
         is_new_address = pod.address not in (None, attempt.address)
         context.note(attempt, pod)
-        if is_new_address:
-            return
+        # Not every provider logs restarts, but the state or the port shows them.
+        is_up = pod.state is PodState.RUNNING
+        self._starts += is_up and (is_new_address or not self._was_up)
+        self._was_up = is_up
+        if is_new_address and self._starts < _RESTART_LOOP:
+            return  # the agent may well answer there
         log = pod.message
         with contextlib.suppress(ProviderError):
             log += "\n" + context.provider.logs(pod.id)
@@ -95,7 +103,9 @@ class _BootWatch:
             context.give_up(attempt, Reason.OUTBID, "The pod was outbid while it was starting.")
         elif pod.state in (PodState.STOPPED, PodState.FAILED):
             self._blame_host(f"The pod {pod.state} before its container had answered.")
-        elif pod.state is PodState.RUNNING:
+        elif self._starts >= _RESTART_LOOP:
+            self._blame_host("The container keeps restarting.")
+        elif is_up:
             self._up_since = self._up_since or context.clock.awake()
             if context.clock.awake() - self._up_since >= context.patience.port:
                 self._blame_host("The container runs, but its port never answers.")
