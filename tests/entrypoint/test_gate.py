@@ -241,3 +241,14 @@ def test_a_native_program_needs_the_driver_of_the_cuda_that_it_links_to():
         0,
         81,
     ]
+
+
+@pytest.mark.heavy
+def test_a_step_that_the_job_does_not_need_may_fail_and_the_rest_go_on():
+    write({"broken/torchvision/__init__.py": "", "broken/torchvision/_C.so": "not a library"})
+    env = card(count=2)
+    env["PYTHONPATH"] += f"{os.pathsep}{Path('broken').absolute()}"
+    verdict = gate("--python", parts.cuda_python(), env=env)
+    assert "smoke.nms" in [finding["check"] for finding in verdict.with_status("warn")]
+    assert "smoke.all_reduce" in [finding["check"] for finding in verdict.with_status("pass")]
+    assert verdict.exit_code == 0

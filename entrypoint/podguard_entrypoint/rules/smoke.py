@@ -43,7 +43,7 @@ def judge_smoke(outcomes: Sequence[Outcome], needs: Needs) -> Iterator[Finding]:
     for outcome in outcomes:
         by_name.setdefault(outcome.step.name, []).append(outcome)
     for name, group in by_name.items():
-        failures = [outcome for outcome in group if outcome.result not in ("ok", "absent")]
+        failures = [outcome for outcome in group if outcome.failed]
         passed = sum(outcome.result == "ok" for outcome in group)
         if failures:
             yield from (_failure(outcome, needs) for outcome in failures)

@@ -54,27 +54,26 @@ class SmokeTest:
         self._child.close()
 
     def outcomes(self) -> list[Outcome]:
-        done: list[Outcome] = []
-        remaining = self._steps
+        """After a step that may fail without ending the test, go on in a new process."""
+        done: dict[Step, Outcome] = {}
+        steps = self._steps
         while True:
-            done += [o for o in self._listen(remaining) if not done or o.step not in self._prelude]
-            if _failed(done[-1]):
-                done[-1] = self._second_opinion(done[-1])
-            tried = {outcome.step for outcome in done}
-            remaining = [step for step in self._steps if step not in tried]
-            hopeless = _failed(done[-1]) and done[-1].step.name in ESSENTIAL
-            if hopeless or not remaining:
-                return done
-            remaining = self._prelude + remaining
-            self._child = self._start(remaining, {})
+            *earlier, last = self._listen(steps)
+            last = self._second_opinion(last) if last.failed else last
+            done.update((outcome.step, outcome) for outcome in (*earlier, last))
+            remaining = [step for step in self._steps if step not in done]
+            if not remaining or (last.failed and last.step.name in ESSENTIAL):
+                return list(done.values())
+            steps = self._prelude + remaining
+            self._child = self._start(steps, {})
 
     def _second_opinion(self, first: Outcome) -> Outcome:
         """Try a step again before the host is blamed for it."""
         if blame_for(first) != "host":
             return first
         second = self._alone(first.step, {})
-        if _failed(second) and first.step.name == "all_reduce":
-            cured = not _failed(self._alone(first.step, _NCCL_CURE))
+        if second.failed and first.step.name == "all_reduce":
+            cured = not self._alone(first.step, _NCCL_CURE).failed
             return second._replace(cured_by="NCCL_P2P_DISABLE=1" if cured else None)
         return second
 
@@ -90,7 +89,7 @@ class SmokeTest:
         outcomes = []
         with self._child as child:
             for step in steps:
-                # Only a hang is worth cutting short, and NCCL's hangs are the common ones.
+                # NCCL's are the common hangs, and each is waited for up to three times.
                 deadline = self._deadline / (4 if step.name == "all_reduce" else 1)
                 try:
                     message = child.receive(deadline)
@@ -100,11 +99,8 @@ class SmokeTest:
                     detail = f"the process {child.ending()}\n{child.last_output()}"
                     message = {"result": "crash", "detail": detail}
                 outcomes.append(Outcome(step, **message))
-                if _failed(outcomes[-1]):
+                if outcomes[-1].failed:
                     break
-        # A torch that loaded before and not now speaks against the step that it was loaded for.
-        if steps is not self._steps and outcomes[-1].step in self._prelude and steps[1:]:
-            outcomes[-1] = outcomes[-1]._replace(step=steps[1])
         return outcomes
 
 
@@ -121,7 +117,3 @@ def run_user_command(command: str, python: str | None, deadline: float) -> Outco
         if status:
             return Outcome(step, "error", f"it {child.ending()}\n{child.last_output()}")
         return Outcome(step, "ok")
-
-
-def _failed(outcome: Outcome) -> bool:
-    return outcome.result not in ("ok", "absent")

@@ -21,6 +21,10 @@ class Outcome(NamedTuple):
     seconds: float = 0
     cured_by: str | None = None
 
+    @property
+    def failed(self) -> bool:
+        return self.result not in ("ok", "absent")
+
 
 class WrongResultError(Exception):
     """A kernel ran, but did not compute what the CPU does."""
@@ -44,5 +48,5 @@ def perform(steps: Sequence[Sequence[Any]], run: Callable[[Step], None], send: S
         except Exception as error:
             result, detail = "error", f"{type(error).__name__}: {error}"
         send({"result": result, "detail": detail, "seconds": time.monotonic() - started})
-        if result not in ("ok", "absent"):
+        if Outcome(Step(*step), result).failed:
             return
