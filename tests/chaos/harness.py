@@ -72,7 +72,7 @@ class _Game:
         env = {**settings_for(cloud), "PODGUARD_HOME": str(folder / "state"), "HOME": str(folder)}
         self.setting = (folder, env, safeguard)
         self.midway, self.afterwards = list(schedule.midway), schedule.afterwards
-        self.met, self.kills, self.process = set(), 0, None
+        self.met, self.kills, self.process, self.is_away = set(), 0, None, False
 
     @property
     def diary(self):
@@ -96,6 +96,8 @@ class _Game:
                     break
             else:
                 self.kills += 1
+                while self.is_away and self.afterwards and time.monotonic() < self.deadline:
+                    self._wait(0)
                 self._wait(schedule.downtime)
         complaints = ["the run never ended"] if self._state() != "ended" else []
         complaints += [f"pod {pod.name} leaked" for pod in world.living if pod is not foreign]
@@ -161,6 +163,7 @@ class _Game:
                 event = self.midway.pop(0) if self.midway else ""
                 if event == "launcher-dies":
                     self.process.kill()
+                    self.is_away = True  # until the job has finished, and more has befallen its pod
                 elif event and pod.state == "running":
                     self.world.strike(event, pod)
                 (self.folder / f"go-{pod_id}").touch()

@@ -49,7 +49,7 @@ def _always(value):
 
 
 _LATE = Schedule(faults=(Fault("create-late", delay=2.5),))
-_UNWATCHED = Schedule(midway=("launcher-dies",), downtime=4)
+_UNWATCHED = Schedule(midway=("launcher-dies",), afterwards="pod-stopped")
 # name: (what to replace, its replacement given the original, the schedule, the expected complaint)
 SAFEGUARDS = {
     "intent before create": (
@@ -86,7 +86,7 @@ SAFEGUARDS = {
     "finished marker": (
         "podguard.runs.outcomes.record_ending",
         _forget_the_finish,
-        Schedule(midway=("launcher-dies",), downtime=1.5, afterwards="restart"),
+        Schedule(midway=("launcher-dies",), afterwards="restart"),
         "ran again",
     ),
     "a stopped pod may have finished": (

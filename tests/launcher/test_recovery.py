@@ -191,7 +191,7 @@ def test_without_a_launcher_the_pod_stops_itself_and_attach_collects(cloud, prov
 
 def test_restarts_do_not_reset_the_pods_own_clock(cloud):
     simulator = cloud()
-    process, run_id = start_job(SLEEPS, "--linger", "4s", "--timeout", "2s")
+    process, run_id = start_job(SLEEPS, "--linger", "4s", "--timeout", "3s")
     kill_the_launcher(process, run_id)
     pod = only_pod(simulator)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -64,7 +65,8 @@ def start_job(source, *options):
     command = [*PODGUARD, "run", "job.py", *map(str, options)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     assert process.stdout.readline() == "ready\n", process.communicate()
-    return process, podguard_json("ps")["runs"][0]["id"]
+    (folder,) = Path(os.environ["PODGUARD_HOME"], "runs").iterdir()
+    return process, folder.name
 
 
 def wait_for(path):

@@ -79,9 +79,11 @@ def _start(context: Context, attempt: Attempt) -> None:
     provider, pod, limits = context.provider, str(attempt.pod), context.run.spec.limits
     channel, cancellation = Channel(context.run, attempt), context.cancellation
     context.doing("Starting the pod")
-    is_outbid = attempt.seen_unfinished and attempt.offer.bid is not None
-    patience = context.patience.port if is_outbid else context.patience.revive
-    for number in context.tries(max(patience, limits.wait)):
+    began = context.clock.awake()
+    for number in context.tries(max(context.patience.revive, limits.wait)):
+        is_outbid = attempt.seen_unfinished and attempt.offer.bid is not None
+        if is_outbid and context.clock.awake() - began >= context.patience.port:
+            break
         with contextlib.suppress(UnreachableError):
             if stop_age := channel.call("status")[0]["stop_age"]:
                 attempt.correct_meter(context.clock.now() - stop_age)
@@ -97,6 +99,8 @@ def _start(context: Context, attempt: Attempt) -> None:
             if found is None:
                 return context.give_up(attempt, Reason.LOST, "The pod is gone.")
             context.note(attempt, found)
+            if found.state is PodState.RUNNING:  # so it was not outbid, and is worth waiting for
+                attempt.seen_unfinished = False
             if found.state in (PodState.STOPPED, PodState.FAILED):
                 provider.start(pod)
             attempt.billing_since = attempt.billing_since or context.clock.now()
