@@ -36,12 +36,12 @@ def _sweep_by_prefix(original):
 
 
 def _forget_the_finish(original):
-    def recover(context, attempt, status):
-        original(
-            context, attempt, {**status, "ending": "interrupted"} if status["boots"] > 1 else status
-        )
+    def poll(worker):
+        status = original(worker)
+        forgotten = status["boots"] > 1 and status["ending"] == "finished"
+        return {**status, "ending": "interrupted", "exit_code": None} if forgotten else status
 
-    return recover
+    return poll
 
 
 def _always(value):
@@ -84,7 +84,7 @@ SAFEGUARDS = {
         "never ended",
     ),
     "finished marker": (
-        "podguard.runs.outcomes.record_ending",
+        "podguard.runs.phases.working._Worker.poll",
         _forget_the_finish,
         Schedule(midway=("launcher-dies",), afterwards="restart"),
         "ran again",

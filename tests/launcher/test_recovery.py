@@ -195,6 +195,9 @@ def test_restarts_do_not_reset_the_pods_own_clock(cloud):
     kill_the_launcher(process, run_id)
     pod = only_pod(simulator)
 
+    (state,) = pod.workspace.glob("**/state.json")
+    eventually(lambda: '"ending": "timeout"' in state.read_text())
+
     def restart_until_stopped():
         with simulator.world.lock:
             if pod.up_since and time.time() - pod.up_since > 3.5:
