@@ -102,7 +102,8 @@ class _Game:
         complaints = ["the run never ended"] if self._state() != "ended" else []
         complaints += [f"pod {pod.name} leaked" for pod in world.living if pod is not foreign]
         world.faults = []
-        self._run(launcher.tidy_up)
+        if self._state() == "ended":  # or the sweep would start a supervisor that outlives us
+            self._run(launcher.tidy_up)
         if foreign.state != "starting" or any(
             f"/{foreign.id}" in call.target for call in world.calls
         ):
