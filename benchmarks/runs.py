@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from podguard.runs.store import Store
+from podguard.records.store import Store
 from podguard.sim import filesystem
 from podguard.sim.scenario import Gpu, Image
 from tests.support import write

@@ -16,7 +16,7 @@ import referencing
 import podguard as package
 from podguard.images import label, memory
 from podguard.images.source import Image
-from podguard.runs.store import Store
+from podguard.records.store import Store
 from podguard.schedules.store import Schedules
 from podguard.sim import scenario
 from podguard_entrypoint.errors import UsageError

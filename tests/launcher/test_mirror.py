@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from podguard.runs.channel import AgentError
-from podguard.runs.mirror import Mirror
+from podguard.link.channel import AgentError
+from podguard.link.mirror import Mirror
 
 
 def test_a_result_cannot_be_written_outside_its_folder():

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from podguard.planning import decision, pins, ranking
+from podguard.images import pins
+from podguard.planning import decision, ranking
 from podguard.planning.lessons import Lessons
 from podguard.planning.names import is_named
 from podguard.project import selection, setup, variables
 from podguard.providers.base import Offer, Terms
+from podguard.records.run import Attempt, Reason
+from podguard.records.spec import Limits, Results, Software, Wish
 from podguard.runs.preparing import unplanned
-from podguard.runs.records import Attempt, Reason
-from podguard.runs.spec import Limits, Results, Software, Wish
 from podguard.sim.scenario import cards
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import Build, build_to_json

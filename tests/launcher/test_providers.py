@@ -10,11 +10,11 @@ import jsonschema
 import pytest
 
 from podguard import providers
+from podguard.link import injection
 from podguard.plumbing.clock import Clock, Patience
 from podguard.providers import errors, keys
 from podguard.providers.base import Hints, Terms
 from podguard.providers.rate_limit import Priority, RateLimit
-from podguard.runs import injection
 from podguard.sim.scenario import Fault, Gpu, Host, Volume
 from tests.support import conformance, write
 from tests.support.conformance import request_for

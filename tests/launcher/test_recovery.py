@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import urllib3
 
-from podguard.runs.store import Store
+from podguard.records.store import Store
 from podguard.sim.scenario import Fault, Gpu, Host, Image, Volume
 from tests.support import eventually, run, write
 from tests.support.rentals import (

@@ -12,10 +12,11 @@ from zoneinfo import ZoneInfo
 import pytest
 import torch
 
+from podguard.records.conclusion import Conclusion, Outcome
+from podguard.records.run import State
+from podguard.records.spec import Results
+from podguard.records.store import Store
 from podguard.runs.preparing import unplanned
-from podguard.runs.records import Conclusion, State
-from podguard.runs.spec import Results
-from podguard.runs.store import Store
 from podguard.schedules import install
 from podguard.schedules.store import Schedule, Schedules
 from podguard.schedules.tick import tick
@@ -28,7 +29,10 @@ from tests.support.rentals import A40, BLACKWELL, PODGUARD, podguard, podguard_j
 DAY = 86400
 
 
-def ticks(cron, start, seconds, *, conclusion=Conclusion("succeeded", 0, ""), every=60):  # noqa: B008
+SUCCESS = Conclusion.of(Outcome.SUCCEEDED, "")
+
+
+def ticks(cron, start, seconds, *, conclusion=SUCCESS, every=60):
     """Tick through some time in New York, and return when runs started."""
     schedules, store, zone, started = Schedules(), Store(), ZoneInfo("America/New_York"), []
     begin = int(datetime.fromisoformat(start).replace(tzinfo=zone).timestamp())
@@ -86,7 +90,7 @@ def test_a_slot_that_overlaps_a_running_one_is_skipped():
     [("no-pod", 85, ["01 03:05", "01 03:20", "01 04:05"]), ("failed", 85, []), ("refused", 87, [])],
 )
 def test_a_slot_is_retried_only_when_that_could_help(outcome, exit_code, retries):
-    conclusion = Conclusion(outcome, exit_code, "")
+    conclusion = Conclusion(Outcome(outcome), exit_code, "")
     assert ticks("0 3 * * *", "2026-06-01", DAY // 2, conclusion=conclusion) == [
         "01 03:00",
         *retries,

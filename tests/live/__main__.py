@@ -10,17 +10,17 @@ import structlog
 from podguard import providers
 from podguard.cli.run import COMMAND, run
 from podguard.cli.run_options import request_of
+from podguard.link.channel import AgentError, Channel, UnreachableError
+from podguard.link.orders import job_of
 from podguard.plumbing import locks
 from podguard.plumbing.clock import Clock, Patience
 from podguard.providers.errors import ProviderError
+from podguard.records.run import Phase, State
+from podguard.records.store import Store
 from podguard.runs import ownership, preparing, supervisor
-from podguard.runs.channel import AgentError, Channel, UnreachableError
 from podguard.runs.context import Context
 from podguard.runs.phases import STEPS
 from podguard.runs.phases.creating import create
-from podguard.runs.phases.working import job_of
-from podguard.runs.records import Phase, State
-from podguard.runs.store import Store
 from podguard_entrypoint.agent.protocol import Plan
 from podguard_entrypoint.errors import PodguardError
 

@@ -19,7 +19,7 @@ from ..images.facts import learn
 from ..planning import ranking
 from ..planning.lessons import Lessons
 from ..planning.ranking import Obstacle
-from ..runs.spec import Software
+from ..records.spec import Software
 from . import config, options, run_options
 from .run import run
 

@@ -10,10 +10,10 @@ import click
 from ..display import plan as plan_display
 from ..display.console import print_json
 from ..providers.errors import ProviderError
+from ..records.conclusion import Conclusion
+from ..records.store import Store
 from ..runs import preparing
-from ..runs.records import Conclusion
 from ..runs.report import report_of
-from ..runs.store import Store
 from . import config, options, run_options
 from .watch import watch
 

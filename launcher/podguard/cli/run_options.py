@@ -17,8 +17,8 @@ from .. import data
 from ..plumbing import home
 from ..project.job import JobOptions, assemble
 from ..providers.base import DEFAULT_VOLUME_PATH, Terms
+from ..records.spec import Limits, Results, Wish
 from ..runs.preparing import Request
-from ..runs.spec import Limits, Results, Wish
 from .options import DOLLARS, DURATION, GIGABYTES, TIME_LIMIT, URL, combined, for_the_gate, setting
 
 _COUNT = click.IntRange(min=1)

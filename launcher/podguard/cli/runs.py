@@ -14,14 +14,15 @@ from podguard_entrypoint import durations
 
 from ..display.console import print_json, table
 from ..display.progress import OutputOnly
-from ..display.units import dollars
-from ..planning.decision import EXIT_NOT_GONE, EXIT_PROVIDER
+from ..exit_codes import EXIT_NOT_GONE, EXIT_PROVIDER
+from ..link import remote_command
 from ..plumbing.clock import Clock, Patience
-from ..runs import ownership, remote_command
+from ..plumbing.units import dollars
+from ..records.run import Run, State
+from ..records.store import Store
+from ..runs import ownership
 from ..runs import sweep as sweeping
-from ..runs.records import Run, State
 from ..runs.report import report_of
-from ..runs.store import Store
 from ..runs.watching import Watcher
 from . import options
 from .watch import watch
@@ -100,9 +101,8 @@ def exec_(run_id: str, command: tuple[str, ...], interactive: bool, tty: bool) -
     command = command[1:] if command[:1] == ("--",) else command
     if not command:
         raise click.UsageError("name a command to run, such as: podguard exec RUN -- ls")
-    return remote_command.execute(
-        Store().find(run_id), command, interactive=interactive, terminal=tty
-    )
+    run, show = Store().find(run_id), OutputOnly().output
+    return remote_command.execute(run, command, show, interactive=interactive, terminal=tty)
 
 
 @click.command()

@@ -15,12 +15,12 @@ import click
 from podguard_entrypoint.errors import UsageError
 
 from ..display.console import print_json, table
-from ..display.units import dollars
 from ..planning import costs
 from ..plumbing.clock import Clock, Patience
+from ..plumbing.units import dollars
+from ..records.store import Store
 from ..runs.preparing import Plan
 from ..runs.report import report_of
-from ..runs.store import Store
 from ..runs.sweep import sweep
 from ..schedules import calendar, install
 from ..schedules import tick as ticking

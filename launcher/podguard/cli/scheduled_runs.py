@@ -13,9 +13,9 @@ import click
 from podguard_entrypoint.errors import PodguardError, UsageError
 
 from ..providers import keys
+from ..records.spec import Results
+from ..records.store import Store
 from ..runs import ownership, preparing
-from ..runs.spec import Results
-from ..runs.store import Store
 from ..schedules.store import Schedule
 from ..schedules.tick import Start
 from .run import COMMAND, run
@@ -30,8 +30,7 @@ def current_settings() -> dict[str, str]:
 
 def check(schedule: Schedule, store: Store) -> preparing.Plan:
     """Plan one slot now, and warn of what will be missing when no shell starts it."""
-    stored = (*schedule.arguments, *schedule.settings.values())
-    if any(key in text for key in keys.all_known() for text in stored):
+    if keys.is_among((*schedule.arguments, *schedule.settings.values())):
         raise UsageError("the arguments hold your account key, which is never stored")
     values, command = _parse(schedule)
     if values["dry_run"]:

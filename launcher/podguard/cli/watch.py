@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from ..display import progress
 from ..display.console import print_json
+from ..records.run import Run, State
+from ..records.store import Store
 from ..runs import ownership
-from ..runs.records import Run, State
 from ..runs.report import report_of
-from ..runs.store import Store
 from ..runs.watching import Watcher
 
 _LONG_JOB = 3600

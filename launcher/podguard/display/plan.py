@@ -9,9 +9,9 @@ from typing import IO, Any
 from podguard_entrypoint import durations, versions
 
 from ..planning.ranking import Candidate, Obstacle
+from ..plumbing.units import dollars, size
 from ..runs.preparing import Plan
 from .console import paint, table
-from .units import dollars, size
 
 _SHOWN = 5
 

@@ -12,9 +12,9 @@ from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.render import render_finding, wants_colour
 from podguard_entrypoint.report import Finding
 
-from ..runs.records import Attempt, Reason, Run
+from ..plumbing.units import dollars
+from ..records.run import Attempt, Reason, Run
 from .console import paint, table
-from .units import dollars
 
 _STYLES = {"warning": "yellow", "success": "green"}
 _REPEAT_ACTIVITY_AFTER = 30

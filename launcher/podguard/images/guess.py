@@ -11,7 +11,7 @@ from podguard_entrypoint.tables import torch_builds
 from podguard_entrypoint.versions import Version
 
 from .. import data
-from ..planning import pins
+from . import pins
 from .reference import Reference
 from .source import Image
 

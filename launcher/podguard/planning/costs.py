@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..runs.spec import Spec
+from ..records.spec import Spec
 
 
 def worst_case(spec: Spec, price: float, traffic: float = 0, tries: int = 1) -> float:

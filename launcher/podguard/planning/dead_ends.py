@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from podguard_entrypoint.facts import Driver, Gpu
 from podguard_entrypoint.render import render_finding
-from podguard_entrypoint.report import EXIT_CODES, Finding, conclude
+from podguard_entrypoint.report import Finding, conclude
 from podguard_entrypoint.rules.advice import with_advice
 from podguard_entrypoint.rules.machine import Machine
 from podguard_entrypoint.versions import show
 
-from ..runs.records import Conclusion
-from ..runs.spec import Wish
-from .decision import EXIT_LIMIT, EXIT_NO_POD
+from ..records.conclusion import Conclusion, Outcome
+from ..records.spec import Wish
 from .lessons import Lessons
 from .ranking import Candidate, Obstacle
 
@@ -38,7 +37,7 @@ def explain(candidates: list[Candidate], wish: Wish, lessons: Lessons) -> DeadEn
     match nearest.obstacle:
         case Obstacle.CPU:
             message = f"The image is for {software.cpu} CPUs, but the hosts are {offer.cpu}."
-            return DeadEnd(Conclusion("incompatible", EXIT_CODES["image"], message), False)
+            return DeadEnd(Conclusion.blaming("image", message), False)
         case Obstacle.VRAM:
             default = " by default" if wish.min_vram_gb is None else ""
             return _no_pod(
@@ -59,12 +58,12 @@ def explain(candidates: list[Candidate], wish: Wish, lessons: Lessons) -> DeadEn
             message = (
                 f"Pulling the image costs ${offer.traffic_cost:.2f}, more than --budget has left."
             )
-            return DeadEnd(Conclusion("over-budget", EXIT_LIMIT, message), False)
+            return DeadEnd(Conclusion.of(Outcome.OVER_BUDGET, message), False)
         case Obstacle.FAULTY:
             message = (
                 f"Every {offer.gpu} host that can be had is faulty; name more GPUs with --gpu."
             )
-            return DeadEnd(Conclusion("incompatible", EXIT_CODES["host"], message), False)
+            return DeadEnd(Conclusion.blaming("host", message), False)
         case _:
             dearer = any(
                 c.obstacle is Obstacle.PRICE and c.offer.stock != "none" for c in candidates
@@ -77,7 +76,7 @@ def explain(candidates: list[Candidate], wish: Wish, lessons: Lessons) -> DeadEn
 
 
 def _no_pod(message: str) -> DeadEnd:
-    return DeadEnd(Conclusion("no-pod", EXIT_NO_POD, message), True)
+    return DeadEnd(Conclusion.of(Outcome.NO_POD, message), True)
 
 
 def _nothing_fits(nearest: Candidate, lessons: Lessons) -> Conclusion:
@@ -90,7 +89,7 @@ def _nothing_fits(nearest: Candidate, lessons: Lessons) -> Conclusion:
             f"That is a guess from {software.source}; name a GPU with --gpu to overrule it."
         )
     lines += [render_finding(finding) for finding in report.findings if finding.status == "fail"]
-    return Conclusion("incompatible", EXIT_CODES[report.blame or "gpu"], "\n".join(lines))
+    return Conclusion.blaming(report.blame or "gpu", "\n".join(lines))
 
 
 def _drivers_too_old(nearest: Candidate, lessons: Lessons) -> Conclusion:
@@ -106,4 +105,4 @@ def _drivers_too_old(nearest: Candidate, lessons: Lessons) -> Conclusion:
     )
     machine = Machine(Gpu(offer.gpu, offer.arch or ""), Driver(offer.cuda))
     (advised,) = with_advice([finding], software.build, machine, software.needs)
-    return Conclusion("incompatible", EXIT_CODES["driver"], render_finding(advised))
+    return Conclusion.blaming("driver", render_finding(advised))

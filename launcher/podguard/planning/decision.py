@@ -8,16 +8,17 @@ from podguard_entrypoint import durations
 from podguard_entrypoint.errors import PodguardError
 from podguard_entrypoint.report import EXIT_CODES
 
+from ..exit_codes import EXIT_PROVIDER
 from ..providers.errors import OutageError
-from ..runs.records import Attempt, Conclusion, Reason, Run
-from ..runs.spec import Limits
+from ..records.conclusion import Conclusion, Outcome
+from ..records.run import Attempt, Reason, Run
+from ..records.spec import Limits
 
-EXIT_NO_POD, EXIT_LIMIT, EXIT_PROVIDER, EXIT_NOT_GONE = 85, 86, 87, 88
 MAX_INTERRUPTIONS = 100
 _UNANSWERED_IN_A_ROW = 3
 
-# The outcome and exit code with which a reason ends the run, or None to rent again.
-_ENDS: dict[Reason, tuple[str, int] | None] = {
+# The outcome with which a reason ends the run, or None where more has to be weighed.
+_ENDS: dict[Reason, Outcome | None] = {
     Reason.NO_CAPACITY: None,
     Reason.UNANSWERED: None,
     Reason.CUT_OFF: None,
@@ -25,10 +26,10 @@ _ENDS: dict[Reason, tuple[str, int] | None] = {
     Reason.OUTBID: None,
     Reason.LOST: None,
     Reason.REJECTED: None,
-    Reason.REFUSED: ("refused", EXIT_PROVIDER),
-    Reason.SETUP_FAILED: ("setup-failed", EXIT_CODES["config"]),
-    Reason.TIMEOUT: ("timeout", EXIT_LIMIT),
-    Reason.BUDGET: ("over-budget", EXIT_LIMIT),
+    Reason.REFUSED: Outcome.REFUSED,
+    Reason.SETUP_FAILED: Outcome.SETUP_FAILED,
+    Reason.TIMEOUT: Outcome.TIMEOUT,
+    Reason.BUDGET: Outcome.OVER_BUDGET,
     Reason.CANCELLED: None,
     Reason.FINISHED: None,
 }
@@ -38,57 +39,54 @@ def decide(run: Run, now: float, cancel_signal: int | None = None) -> Conclusion
     """Return how the run ends, or None if another pod is to be rented."""
     last = run.attempts[-1] if run.attempts else None
     if last and last.reason is Reason.FINISHED:
-        code = last.job_exit_code or 0
-        return Conclusion("failed" if code else "succeeded", code, last.message)
+        outcome = Outcome.FAILED if last.job_exit_code else Outcome.SUCCEEDED
+        return Conclusion.of(outcome, last.message, last.job_exit_code)
     if cancel_signal:
-        return Conclusion(
-            "cancelled", 128 + cancel_signal, limit_message(Reason.CANCELLED, run.spec.limits)
-        )
+        message = limit_message(Reason.CANCELLED, run.spec.limits)
+        return Conclusion.of(Outcome.CANCELLED, message, 128 + cancel_signal)
     return (last and _after(last, run)) or _at_limit(run, now)
 
 
 def _after(last: Attempt, run: Run) -> Conclusion | None:
-    if ending := _ENDS[last.reason or Reason.LOST]:
-        return Conclusion(*ending, last.message)
+    if outcome := _ENDS[last.reason or Reason.LOST]:
+        return Conclusion.of(outcome, last.message)
     if last.blame in ("image", "config"):
-        return Conclusion("incompatible", EXIT_CODES[last.blame], last.message)
+        return Conclusion.blaming(last.blame, last.message)
     if last.reason is Reason.LOST and last.job_started and not run.spec.may_start_over:
         advice = "With --checkpoint-dir or --restartable, the job would have moved to another."
-        return Conclusion("lost", EXIT_NO_POD, f"{last.message} {advice}")
+        return Conclusion.of(Outcome.LOST, f"{last.message} {advice}")
     unanswered = takewhile(lambda a: a.reason is Reason.UNANSWERED, reversed(run.attempts))
     if len(list(unanswered)) >= _UNANSWERED_IN_A_ROW:
-        return Conclusion("outage", EXIT_PROVIDER, last.message)
-    return Conclusion("no-pod", EXIT_NO_POD, last.message) if run.rents_no_more else None
+        return Conclusion.of(Outcome.OUTAGE, last.message)
+    return Conclusion.of(Outcome.NO_POD, last.message) if run.rents_no_more else None
 
 
 def _at_limit(run: Run, now: float) -> Conclusion | None:
     limits = run.spec.limits
     if limits.budget is not None and run.cost(now) >= spendable(limits.budget):
-        return Conclusion("over-budget", EXIT_LIMIT, limit_message(Reason.BUDGET, limits))
+        return Conclusion.of(Outcome.OVER_BUDGET, limit_message(Reason.BUDGET, limits))
     interruptions = sum(attempt.reason is Reason.OUTBID for attempt in run.rented)
     if interruptions >= MAX_INTERRUPTIONS:
         message = f"The job was outbid {interruptions} times; see --on-demand-after."
-        return Conclusion("no-pod", EXIT_NO_POD, message)
+        return Conclusion.of(Outcome.NO_POD, message)
     if len(run.rented) - interruptions >= limits.max_attempts:
         message = f"All {limits.max_attempts} attempts that --max-attempts allows are used up."
-        return Conclusion("no-pod", EXIT_NO_POD, f"{message} The last: {run.rented[-1].message}")
+        return Conclusion.of(Outcome.NO_POD, f"{message} The last: {run.rented[-1].message}")
     return None
 
 
 def for_error(error: PodguardError) -> Conclusion:
     """Return how a run ends that could not even be planned."""
-    outcome = "refused" if error.exit_code == EXIT_PROVIDER else "invalid"
-    return Conclusion(
-        "outage" if isinstance(error, OutageError) else outcome, error.exit_code, f"{error}."
-    )
+    outcome = Outcome.REFUSED if error.exit_code == EXIT_PROVIDER else Outcome.INVALID
+    outcome = Outcome.OUTAGE if isinstance(error, OutageError) else outcome
+    return Conclusion.of(outcome, f"{error}.", error.exit_code)
 
 
 def retry_could_help(conclusion: Conclusion) -> bool:
     """Stock, hosts and outages change by themselves. Keys, images and jobs do not."""
-    is_hosts_fault = (
-        conclusion.outcome == "incompatible" and conclusion.exit_code == EXIT_CODES["host"]
-    )
-    return conclusion.outcome in ("no-pod", "outage") or is_hosts_fault
+    if conclusion.outcome is Outcome.INCOMPATIBLE:
+        return conclusion.exit_code == EXIT_CODES["host"]
+    return conclusion.outcome in (Outcome.NO_POD, Outcome.OUTAGE)
 
 
 def limit_message(reason: Reason, limits: Limits) -> str:

@@ -11,8 +11,8 @@ from podguard_entrypoint.tables import cuda
 from podguard_entrypoint.versions import Version
 
 from ..providers.base import Terms
-from ..runs.records import Attempt, Reason, Run
-from ..runs.spec import Software
+from ..records.run import Attempt, Reason, Run
+from ..records.spec import Software
 
 _FAULTS_OF_ONE_MODEL = 2
 

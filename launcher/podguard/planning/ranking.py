@@ -17,7 +17,7 @@ from podguard_entrypoint.tables import cuda, gpus
 from podguard_entrypoint.versions import Version
 
 from ..providers.base import Hints, Offer
-from ..runs.spec import Software, Wish
+from ..records.spec import Software, Wish
 from .lessons import Lessons
 from .names import is_named
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from podguard_entrypoint.errors import PodguardError
 
+from ..exit_codes import EXIT_PROVIDER
 from .transport import describe
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ _SOCKETS = ("/var/run/docker.sock", "~/.docker/run/docker.sock")
 
 
 class NoEngineError(PodguardError):
-    exit_code = 87
+    exit_code = EXIT_PROVIDER
 
 
 def address(host: str = "") -> str | None:

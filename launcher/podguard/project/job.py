@@ -14,7 +14,7 @@ from podguard_entrypoint.probes.command import Command
 from podguard_entrypoint.probes.needs import read_needs
 
 from ..providers import keys
-from ..runs.spec import Task
+from ..records.spec import Task
 from . import packing, setup, variables
 from .selection import Selection, select
 from .setup import Setup
@@ -116,7 +116,7 @@ def _withhold_keys(
     """Take account keys out of the job, by their value and not by their name."""
     known = keys.all_known()
     files = packing.holding_a_key(selection.files, known)
-    if script in files or any(key in text for key in known for text in texts):
+    if script in files or keys.is_among(texts):
         raise UsageError("the script or command holds your account key, which must not enter a pod")
     names = [name for name, value in env.items() if any(key in value for key in known)]
     for name in files:

@@ -1,10 +1,13 @@
 """A provider's refusals, each named for what the caller should conclude."""
 
 from podguard_entrypoint.errors import PodguardError
+from podguard_entrypoint.report import EXIT_CODES
+
+from ..exit_codes import EXIT_PROVIDER
 
 
 class ProviderError(PodguardError):
-    exit_code = 87
+    exit_code = EXIT_PROVIDER
 
 
 class RefusedError(ProviderError):
@@ -34,8 +37,8 @@ class NotNowError(ProviderError):
 class BadRequestError(ProviderError):
     """The request itself is wrong, and would be for any offer."""
 
-    exit_code = 84
+    exit_code = EXIT_CODES["config"]
 
 
 class BadImageError(BadRequestError):
-    exit_code = 83
+    exit_code = EXIT_CODES["image"]

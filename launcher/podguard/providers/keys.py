@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from podguard_entrypoint.errors import UsageError
@@ -47,6 +47,11 @@ def all_known() -> frozenset[str]:
         with contextlib.suppress(UsageError):
             keys.update(_from_files(provider))
     return frozenset(key for key in keys if len(key) >= _SHORTEST)
+
+
+def is_among(texts: Iterable[str]) -> bool:
+    known = all_known()
+    return any(key in text for text in texts for key in known)
 
 
 def _from_environment(provider: str) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""A run: a state machine in SQLite, which a detached supervisor drives and anyone may watch."""
+"""Takes a run from its plan to its end. A detached supervisor drives it, and anyone may watch."""

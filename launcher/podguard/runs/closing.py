@@ -6,10 +6,10 @@ import contextlib
 import shutil
 from dataclasses import replace
 
-from ..planning.decision import EXIT_NO_POD
-from . import copies
+from ..link import copies
+from ..records.conclusion import Conclusion, Outcome
+from ..records.run import Phase, Reason, State
 from .context import Context
-from .records import Conclusion, Phase, Reason, State
 from .report import post_report, write_report
 
 
@@ -19,7 +19,7 @@ def end(context: Context, conclusion: Conclusion) -> None:
     finished = last is not None and last.reason is Reason.FINISHED
     if last and finished and not last.collected:
         message = f"{conclusion.message} But its pod was gone before all results were copied."
-        conclusion = Conclusion("lost", conclusion.exit_code or EXIT_NO_POD, message)
+        conclusion = Conclusion.of(Outcome.LOST, message, conclusion.exit_code)
     if run.spec.terms.volume and last and last.holds_results:
         place = f".podguard/{run.id}/job on volume {run.spec.terms.volume}"
         conclusion = replace(

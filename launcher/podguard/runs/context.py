@@ -13,8 +13,9 @@ from podguard_entrypoint.report import Blame, Finding
 from ..planning.decision import limit_message, spendable
 from ..plumbing.clock import Clock, Patience
 from ..providers.base import Pod, Provider
-from .records import Attempt, Conclusion, Phase, Reason, Run
-from .store import Cancellation, Store
+from ..records.conclusion import Conclusion
+from ..records.run import Attempt, Phase, Reason, Run
+from ..records.store import Cancellation, Store
 
 _log = structlog.get_logger()
 _ACTIVITY_EVERY = 0.25

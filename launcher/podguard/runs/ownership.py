@@ -7,8 +7,8 @@ from pathlib import Path
 
 from .. import providers
 from ..plumbing import background, home, locks
-from .records import Run, State
-from .store import Store
+from ..records.run import Run, State
+from ..records.store import Store
 
 
 def lock_path(run_id: str) -> Path:

@@ -15,18 +15,18 @@ from podguard_entrypoint.tables import gpus
 
 from .. import providers
 from ..images import facts as images
+from ..link import injection
 from ..planning import costs, dead_ends, lessons, ranking
 from ..planning.decision import for_error
 from ..planning.names import is_named
 from ..project import packing
 from ..project.job import Job
 from ..providers.base import Hints, Provider, Terms
-from . import injection
-from .records import Run, State
+from ..records.run import Run, State
+from ..records.spec import Limits, Results, Software, Spec, Task, Wish
+from ..records.store import Store
 from .report import post_report, write_report
 from .software import expected_software
-from .spec import Limits, Results, Software, Spec, Task, Wish
-from .store import Store
 
 _UNPACKED_OVER_DOWNLOAD = 2.5
 

@@ -8,10 +8,10 @@ from podguard_entrypoint.errors import PodguardError
 from ..planning import dead_ends, lessons, ranking
 from ..planning.decision import for_error
 from ..providers.errors import OutageError
+from ..records.conclusion import Conclusion
 from . import closing, twins
 from .context import Context
 from .phases.creating import create
-from .records import Conclusion
 
 
 def rent(context: Context) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from podguard_entrypoint import web
 
 from ..planning.decision import retry_could_help
-from .records import Attempt, Reason, Run, State
+from ..records.run import Attempt, Reason, Run, State
 
 
 def report_of(run: Run, now: float) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from podguard_entrypoint.facts import Build, build_to_json
 
+from ..images import pins
 from ..images.facts import ImageFacts
-from ..planning import pins
 from ..project.job import Job
-from .spec import Software
+from ..records.spec import Software
 
 
 def expected_software(image: ImageFacts, job: Job) -> Software:

@@ -9,14 +9,15 @@ import structlog
 from podguard_entrypoint.errors import PodguardError
 
 from .. import providers
-from ..planning.decision import EXIT_NOT_GONE, decide
+from ..planning.decision import decide
 from ..plumbing import locks
 from ..plumbing.clock import Clock, Patience
+from ..records.conclusion import Conclusion, Outcome
+from ..records.run import Phase, State
+from ..records.store import Store
 from . import closing, ownership, renting, twins
 from .context import Context, HoldError
 from .phases import STEPS
-from .records import Conclusion, Phase, State
-from .store import Store
 
 _log = structlog.get_logger()
 _CRASHES_IN_A_ROW = 3
@@ -56,9 +57,8 @@ def _own(store: Store, run_id: str, clock: Clock, patience: Patience) -> bool:
 
 def _may_be_billing(store: Store, run_id: str) -> bool:
     run = store.find(run_id)
-    return run.state is State.HELD and bool(
-        run.conclusion and run.conclusion.exit_code == EXIT_NOT_GONE
-    )
+    outcome = run.conclusion and run.conclusion.outcome
+    return run.state is State.HELD and outcome is Outcome.POD_NOT_GONE
 
 
 def _drive(context: Context) -> None:
@@ -102,9 +102,9 @@ def _wind_down(context: Context, error: Exception) -> None:
         attempt.message = attempt.message or message
         context.move(attempt, Phase.STOPPING)
     elif attempt:
-        closing.hold(context, Conclusion("error", 1, message))
+        closing.hold(context, Conclusion.of(Outcome.ERROR, message))
     else:
-        closing.end(context, Conclusion("error", 1, message))
+        closing.end(context, Conclusion.of(Outcome.ERROR, message))
 
 
 def main() -> None:

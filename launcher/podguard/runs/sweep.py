@@ -11,9 +11,9 @@ from .. import providers
 from ..plumbing.clock import Clock, Patience
 from ..providers import Endpoint
 from ..providers.base import Provider
+from ..records.run import Phase, Run, State
+from ..records.store import Store
 from . import ownership
-from .records import Phase, Run, State
-from .store import Store
 
 _CONFIRM_TRIES = 6
 _RECENT = 30 * 86400

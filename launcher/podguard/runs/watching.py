@@ -6,23 +6,33 @@ import contextlib
 import subprocess
 import time
 from collections.abc import Callable
+from typing import Any, Protocol
 
 from podguard_entrypoint import storage
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.errors import PodguardError
 
-from ..display.progress import OutputOnly
+from ..records.run import Run, State
+from ..records.store import Store
 from . import ownership
-from .records import Run, State
-from .store import Store
 
 _POLL = 0.05
 _SAVE_PLACE_EVERY = 0.5
 _RESTARTS_IN_A_ROW = 5
 
 
+class View(Protocol):
+    def output(self, stream: int, data: bytes) -> None: ...
+
+    def event(self, event: dict[str, Any]) -> None: ...
+
+    def activity(self, text: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Watcher:
-    def __init__(self, store: Store, run: Run, view: OutputOnly, *, resume: bool) -> None:
+    def __init__(self, store: Store, run: Run, view: View, *, resume: bool) -> None:
         """With `resume`, begin where the last such watcher stopped."""
         self._store = store
         self._run = run

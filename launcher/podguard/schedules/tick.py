@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ..planning.decision import retry_could_help
+from ..records.run import Run, State
+from ..records.store import Store
 from ..runs.preparing import new_id
-from ..runs.records import Run, State
-from ..runs.store import Store
 from .calendar import next_slot
 from .store import Schedule, Schedules
 

@@ -38,7 +38,7 @@ def ensure_running(scenario: str) -> tuple[Endpoint, str]:
 
 
 def main(folder: Path) -> None:
-    from ..runs.store import Store
+    from ..records.store import Store
     from .scenario import parse
     from .server import Simulator
     from .world import ACCOUNT_KEY

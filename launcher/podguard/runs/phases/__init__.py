@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ...records.run import Attempt, Phase
 from ..context import Context
-from ..records import Attempt, Phase
 from .booting import boot
 from .collecting import collect, keep
 from .creating import resolve_unclear_create

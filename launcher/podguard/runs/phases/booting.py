@@ -9,12 +9,12 @@ from podguard_entrypoint import durations, versions
 from podguard_entrypoint.report import Finding
 
 from ... import data
+from ...link.channel import Channel, UnreachableError
 from ...providers.base import PodState
 from ...providers.errors import ProviderError
+from ...records.run import Attempt, Phase, Reason
 from .. import twins
-from ..channel import Channel, UnreachableError
 from ..context import Context
-from ..records import Attempt, Phase, Reason
 
 _RESTART_LOOP = 4
 

@@ -6,12 +6,12 @@ import contextlib
 
 from podguard_entrypoint import durations
 
-from ...display.units import size
-from ..channel import AgentError, Channel, UnreachableError
+from ...link.channel import AgentError, Channel, UnreachableError
+from ...link.copies import Copies
+from ...link.mirror import Synced
+from ...plumbing.units import size
+from ...records.run import Attempt, Phase, Reason
 from ..context import Context
-from ..copies import Copies
-from ..mirror import Synced
-from ..records import Attempt, Phase, Reason
 from .silence import Silence
 
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from podguard_entrypoint.agent.protocol import PORT
 
-from ...planning.decision import EXIT_NOT_GONE
+from ...link import injection
 from ...planning.ranking import Candidate
 from ...providers import errors
 from ...providers.base import Pod, PodRequest, Terms
-from .. import injection
+from ...records.conclusion import Conclusion, Outcome
+from ...records.run import Attempt, Phase, Reason
 from ..context import Context, HoldError
-from ..records import Attempt, Conclusion, Phase, Reason
 
 _PRICE_TOLERANCE = 1.1  # a pod's price may include its disks
 
@@ -82,7 +82,7 @@ def resolve_unclear_create(context: Context, attempt: Attempt) -> None:
                 f"A pod named {attempt.name} may exist and be billing, but "
                 f"{context.provider.title} cannot be asked. Run `podguard sweep` once it can."
             )
-            raise HoldError(Conclusion("pod-not-gone", EXIT_NOT_GONE, message))
+            raise HoldError(Conclusion.of(Outcome.POD_NOT_GONE, message))
         clock.sleep(patience.retry * 3)
     attempt.twin_until = clock.now() + (patience.twin if lag else 0)
     reason = Reason.UNANSWERED if attempt.message else Reason.CUT_OFF

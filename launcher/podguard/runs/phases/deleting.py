@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 
-from ...planning.decision import EXIT_NOT_GONE
+from ...link.channel import Channel, UnreachableError
 from ...providers.errors import ProviderError, RefusedError
-from ..channel import Channel, UnreachableError
+from ...records.conclusion import Conclusion, Outcome
+from ...records.run import Attempt, Phase
 from ..context import OTHER_KEY, Context, HoldError
-from ..records import Attempt, Conclusion, Phase
 
 _FAULTY_FOR = 24 * 3600
 _TRIES_WITH_A_BAD_KEY = 4
@@ -40,7 +40,7 @@ def delete(context: Context, attempt: Attempt) -> None:
         f"Pod {pod} could not be confirmed gone and may still be billing: {problem}. "
         f"Run `podguard sweep`, or delete it in {provider.title}'s console."
     )
-    raise HoldError(Conclusion("pod-not-gone", EXIT_NOT_GONE, message))
+    raise HoldError(Conclusion.of(Outcome.POD_NOT_GONE, message))
 
 
 def _gone(context: Context, attempt: Attempt) -> None:

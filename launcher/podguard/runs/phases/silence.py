@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ...planning.decision import EXIT_PROVIDER
 from ...providers.base import Pod, PodState
 from ...providers.errors import ProviderError
+from ...records.conclusion import Conclusion, Outcome
+from ...records.run import Attempt, Phase, Reason
 from ..context import OTHER_KEY, Context, HoldError
-from ..records import Attempt, Conclusion, Phase, Reason
 
 
 class Silence:
@@ -60,7 +60,7 @@ class Silence:
             self._was_running &= waited < context.patience.glance
             if waited >= context.patience.offline:
                 message = f"Neither the pod nor its provider answers ({error})."
-                raise HoldError(Conclusion("unreachable", EXIT_PROVIDER, message)) from None
+                raise HoldError(Conclusion.of(Outcome.UNREACHABLE, message)) from None
             return None
         if pod is None:
             if context.absence_is_certain(attempt):

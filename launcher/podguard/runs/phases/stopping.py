@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 
-from ...planning.decision import EXIT_LIMIT, EXIT_NO_POD, EXIT_NOT_GONE
+from ...exit_codes import EXIT_LIMIT
+from ...link.channel import Channel, UnreachableError
 from ...providers.base import PodState
 from ...providers.errors import NotNowError, ProviderError
-from ..channel import Channel, UnreachableError
+from ...records.conclusion import Conclusion, Outcome
+from ...records.run import Attempt, Phase, Reason
 from ..context import Context, HoldError
-from ..records import Attempt, Conclusion, Phase, Reason
 
 _TRIES_WHEN_OUTBID = 4
 
@@ -40,7 +41,7 @@ def stop(context: Context, attempt: Attempt) -> None:
     message = (
         f"Pod {pod} holds results and could not be stopped, so it is still billing: {problem}."
     )
-    raise HoldError(Conclusion("pod-not-gone", EXIT_NOT_GONE, message))
+    raise HoldError(Conclusion.of(Outcome.POD_NOT_GONE, message))
 
 
 def revive(context: Context, attempt: Attempt) -> None:
@@ -61,7 +62,7 @@ def revive(context: Context, attempt: Attempt) -> None:
         return context.give_up(attempt, Reason.LOST, "The pod cannot be reached or started again.")
     at_limit = attempt.reason in (Reason.TIMEOUT, Reason.BUDGET)
     message = f"Pod {attempt.pod} is stopped and holds the results. Its disk goes on billing."
-    raise HoldError(Conclusion("uncollected", EXIT_LIMIT if at_limit else EXIT_NO_POD, message))
+    raise HoldError(Conclusion.of(Outcome.UNCOLLECTED, message, EXIT_LIMIT if at_limit else None))
 
 
 def _may_be_written_off(context: Context, attempt: Attempt) -> bool:

@@ -9,11 +9,12 @@ from podguard_entrypoint import durations
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.agent.workflow import GRACE
 
-from ...display.units import size
-from .. import copies, outcomes, twins
-from ..channel import AgentError, Channel, UnreachableError
+from ...link import copies, orders
+from ...link.channel import AgentError, Channel, UnreachableError
+from ...plumbing.units import size
+from ...records.run import Attempt, Phase, Reason
+from .. import blaming, twins
 from ..context import Context
-from ..records import Attempt, Phase, Reason, Run
 from .silence import Silence
 
 _POLL = 1.0
@@ -44,24 +45,6 @@ def work(context: Context, attempt: Attempt) -> None:
         context.give_up(attempt, Reason.REJECTED, message, blame="host", then=then)
     finally:
         worker.copies.stop()
-
-
-def job_of(run: Run, attempt: Attempt) -> protocol.Job:
-    spec, task = run.spec, run.spec.task
-    moved = (a.number for a in run.attempts if a.reason is Reason.REJECTED and a.job_started)
-    return protocol.Job(
-        run=run.id,
-        attempt=attempt.number,
-        command=list(task.command),
-        env=task.env,
-        python=task.python,
-        setup=task.setup,
-        require=task.require,
-        smoke=task.smoke,
-        gpus=spec.terms.gpu_count,
-        vram_gb=attempt.offer.vram_gb,
-        superseded=max(moved, default=0),
-    )
 
 
 class _Worker:
@@ -97,7 +80,7 @@ class _Worker:
             context.save()
         if phase == protocol.Phase.ENDED:
             if status["drained"]:
-                outcomes.record_ending(context, attempt, status)
+                blaming.record_ending(context, attempt, status)
         elif stop := context.reason_to_stop(attempt):
             self._end_early(*stop)
         elif not attempt.job_started and status["boots"] > _MAX_RESTARTS:
@@ -111,10 +94,11 @@ class _Worker:
     def _advance(self, status: dict[str, Any]) -> None:
         context, attempt, phase = self._context, self._attempt, status["phase"]
         if phase == protocol.Phase.NEW:
-            job = job_of(context.run, attempt)
-            self._channel.call("configure", job=job._asdict(), plan=self._plan()._asdict())
+            job = orders.job_of(context.run, attempt)
+            plan = orders.plan_of(context.run, context.affordable_seconds(attempt))
+            self._channel.call("configure", job=job._asdict(), plan=plan._asdict())
         elif phase == protocol.Phase.GATED:
-            if outcomes.accept_first_gate(context, attempt, status["first_gate"]):
+            if blaming.accept_first_gate(context, attempt, status["first_gate"]):
                 self._channel.call("prepare", digests=self._upload())
         elif phase == protocol.Phase.READY:
             if status["drained"]:
@@ -139,21 +123,8 @@ class _Worker:
         attempt.gate, attempt.job_started = report, context.clock.now()
         context.save()
         if is_first:
-            outcomes.announce_pass(context, report)
+            blaming.announce_pass(context, report)
         self._channel.call("go")
-
-    def _plan(self) -> protocol.Plan:
-        spec = self._context.run.spec
-        return protocol.Plan(
-            timeout=spec.limits.timeout,
-            setup_timeout=spec.limits.boot_timeout,
-            linger=spec.limits.linger,
-            keep_on_failure=spec.limits.keep_on_failure,
-            lifetime=self._context.affordable_seconds(self._attempt),
-            lasting_volume=spec.terms.volume is not None,
-            collect=spec.results.collect,
-            checkpoint_dir=spec.results.checkpoint_dir,
-        )
 
     def _upload(self) -> dict[str, str]:
         context, run = self._context, self._context.run
@@ -188,7 +159,7 @@ class _Worker:
         if times > self._cancellations_sent:
             gentle = cancellation.signal if cancellation else signal.SIGTERM
             number = signal.SIGKILL if times > 1 else gentle
-            self._channel.call("cancel", signal=number, ending=outcomes.ENDING_FOR[reason])
+            self._channel.call("cancel", signal=number, ending=blaming.ENDING_FOR[reason])
             self._cancellations_sent = times
             self._asked_to_end = self._asked_to_end or context.clock.awake()
             context.doing(f"Waiting up to {durations.show(GRACE)} for the job to end")

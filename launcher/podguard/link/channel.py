@@ -11,8 +11,8 @@ from typing import Any
 from podguard_entrypoint.agent import protocol
 
 from ..plumbing import transport
+from ..records.run import Attempt, Run
 from . import injection
-from .records import Attempt, Run
 
 _TIMEOUT = 25
 _AGENT_START = 5

@@ -11,9 +11,9 @@ import threading
 import time
 from pathlib import Path
 
+from ..records.run import Attempt, Run
 from .channel import AgentError, Channel, Progress, UnreachableError
 from .mirror import Mirror, Synced
-from .records import Attempt, Run
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60
 _FINAL_TRIES = 3

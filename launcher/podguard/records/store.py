@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from podguard_entrypoint.errors import UsageError
 
 from ..plumbing import database, documents, home
-from .records import Run, State
+from .run import Run, State
 
 _MIGRATIONS = (
     """CREATE TABLE runs (

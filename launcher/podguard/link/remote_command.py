@@ -12,26 +12,32 @@ import termios
 import threading
 import time
 import tty
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.errors import PodguardError, UsageError
 
-from ..display.progress import OutputOnly
-from ..planning.decision import EXIT_NO_POD
+from ..exit_codes import EXIT_NO_POD
+from ..providers import keys
+from ..records.run import Phase, Run
 from .channel import AgentError, Channel, UnreachableError
-from .phases.working import job_of
-from .records import Phase, Run
+from .orders import job_of
 
 _PATIENCE = 30
+
+Show = Callable[[int, bytes], None]
 
 
 class PodGoneError(PodguardError):
     exit_code = EXIT_NO_POD
 
 
-def execute(run: Run, command: Sequence[str], *, interactive: bool, terminal: bool) -> int:
+def execute(
+    run: Run, command: Sequence[str], show: Show, *, interactive: bool, terminal: bool
+) -> int:
+    if keys.is_among(command):
+        raise UsageError("the command holds your account key, which must not enter a pod")
     attempt = run.current
     if attempt is None or attempt.phase not in (Phase.WORKING, Phase.COLLECTING, Phase.KEEPING):
         raise UsageError(
@@ -48,7 +54,7 @@ def execute(run: Run, command: Sequence[str], *, interactive: bool, terminal: bo
     with _raw_input() if terminal and interactive and os.isatty(0) else contextlib.nullcontext():
         if interactive:
             _in_background(session.send_input)
-        return session.show_output()
+        return session.show_output(show)
 
 
 class _Session:
@@ -73,15 +79,15 @@ class _Session:
             self.call("exec_write", data, offset=offset)
             offset += len(data)
 
-    def show_output(self) -> int:
-        view, offset, pending = OutputOnly(), 0, b""
+    def show_output(self, show: Show) -> int:
+        offset, pending = 0, b""
         while True:
             answer, data = self.call("exec_read", offset=offset)
             if answer["exit_code"] is not None:
                 return int(answer["exit_code"])
             offset, buffer = offset + len(data), io.BytesIO(pending + data)
             for stream, block in protocol.frames(buffer):
-                view.output(stream, block)
+                show(stream, block)
             pending = buffer.read()
 
 

@@ -15,7 +15,7 @@ from podguard_entrypoint import archive
 from podguard_entrypoint.agent import loader, protocol
 from podguard_entrypoint.errors import UsageError
 
-from .records import Attempt, Run
+from ..records.run import Attempt, Run
 
 _LONGEST_WAIT_FOR_LAUNCHER = 600
 _LONGEST_VALUE = 250  # Vast.ai's specification hints at 256

@@ -1,4 +1,4 @@
-"""What is stored of a run and its attempts, which is all that any process needs to resume it."""
+"""A run and its attempts."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from podguard_entrypoint.versions import Version
 
 from ..plumbing import home
 from ..providers.base import Offer
+from .conclusion import Conclusion
 from .spec import Spec
 
 
@@ -123,13 +124,6 @@ class Attempt:
     @property
     def holds_results(self) -> bool:
         return self.job_started is not None and not self.collected
-
-
-@dataclass(frozen=True)
-class Conclusion:
-    outcome: str
-    exit_code: int
-    message: str
 
 
 @dataclass

@@ -16,8 +16,8 @@ from podguard_entrypoint.rules.machine import Machine
 from ..images import memory
 from ..planning.decision import limit_message
 from ..planning.lessons import uuids
+from ..records.run import Attempt, Phase, Reason
 from .context import Context
-from .records import Attempt, Phase, Reason
 
 _TAIL_BYTES = 1 << 18
 _MOVES_THE_JOB = ("gpu", "driver", "host")
