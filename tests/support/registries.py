@@ -5,22 +5,18 @@ import gzip
 import hashlib
 import io
 import json
-import socket
 import subprocess
 import tarfile
 import zipfile
 
 import urllib3
 
+from podguard.plumbing.ports import free_port
+
 from . import eventually, parts, run
 
 LOGIN = ("user", "pass:word")
 SITE = "usr/local/lib/python3.11/dist-packages"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def answers(url):
@@ -49,11 +45,8 @@ class Registry:
         self.host = f"127.0.0.1:{free_port()}"
         self.log = folder / "log"
         self._headers = urllib3.make_headers(basic_auth=":".join(LOGIN)) if password else {}
-        config = {
-            "version": "0.1",
-            "storage": {"filesystem": {"rootdirectory": str(folder / "data")}},
-        }
-        config["http"] = {"addr": self.host}
+        storage = {"filesystem": {"rootdirectory": str(folder / "data")}}
+        config = {"version": "0.1", "storage": storage, "http": {"addr": self.host}}
         if password:
             run(parts.program("htpasswd"), "-Bbc", folder / "users", *LOGIN)
             config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "users")}}
@@ -86,9 +79,8 @@ class Registry:
         return f"{self.host}/{name}"
 
     def _blob(self, repository, data, kind):
-        place = self._send("POST", f"http://{self.host}/v2/{repository}/blobs/uploads/").headers[
-            "Location"
-        ]
+        url = f"http://{self.host}/v2/{repository}/blobs/uploads/"
+        place = self._send("POST", url).headers["Location"]
         self._send("PUT", f"{place}&digest={digest(data)}", data, "application/octet-stream")
         return {
             "mediaType": f"application/vnd.oci.image.{kind}",
@@ -99,12 +91,8 @@ class Registry:
     def _manifest(self, repository, tag, kind, **fields):
         media_type = f"application/vnd.oci.image.{kind}.v1+json"
         data = json.dumps({"schemaVersion": 2, "mediaType": media_type, **fields}).encode()
-        self._send(
-            "PUT",
-            f"http://{self.host}/v2/{repository}/manifests/{tag or digest(data)}",
-            data,
-            media_type,
-        )
+        url = f"http://{self.host}/v2/{repository}/manifests/{tag or digest(data)}"
+        self._send("PUT", url, data, media_type)
         return {"mediaType": media_type, "digest": digest(data), "size": len(data)}
 
     def _send(self, method, url, body=None, kind=None):

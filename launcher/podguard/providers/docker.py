@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,6 +16,7 @@ from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.probes.host import HostProbe
 
 from ..plumbing import engine
+from ..plumbing.ports import free_port
 from ..plumbing.transport import describe
 from . import errors
 from .base import Hints, Offer, Pod, PodRequest, PodState, Provider, Terms
@@ -115,7 +115,7 @@ class DockerProvider(Provider):
             ports = {f"{request.port}/tcp": None if self._remote else ("127.0.0.1", 0)}
             return {"environment": env, "ports": ports, "labels": {_LABEL: ""}}
         # An engine without a bridge can only share its host's network.
-        env["PODGUARD_POD_PORT"] = str(request.port if self._remote else _free_port())
+        env["PODGUARD_POD_PORT"] = str(request.port if self._remote else free_port())
         env["PODGUARD_POD_HOST"] = "0.0.0.0" if self._remote else "127.0.0.1"
         labels = {_LABEL: env["PODGUARD_POD_PORT"]}
         return {"environment": env, "network_mode": "host", "labels": labels}
@@ -149,8 +149,3 @@ def _translated() -> Iterator[None]:
         raise errors.NotNowError(f"Docker refused: {error.explanation}") from None
     except (docker.errors.DockerException, OSError) as error:
         raise errors.OutageError(f"cannot reach the Docker engine: {describe(error)}") from None
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])

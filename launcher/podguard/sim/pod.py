@@ -6,12 +6,12 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..plumbing.ports import free_port
 from . import filesystem
 from .container import Container
 from .scenario import Gpu, Host, Image, Scenario, cards, level
@@ -107,7 +107,7 @@ class Pod:
         path = [*filesystem.unpack(self.image, self.root / "disk"), str(tools)]
         self.workspace.mkdir(parents=True, exist_ok=True)
         self.system_log.append(f"start container for {self.image_name}: begin")
-        self.port_map = {port: _free_port() for port in self.ports}
+        self.port_map = {port: free_port() for port in self.ports}
         command = (
             ["/bin/sh", "-c", "sleep 0.3; exit 1"] if self._has("restart-loop") else self.command
         )
@@ -138,6 +138,7 @@ class Pod:
             "machine": self.machine.number,
             "count": self.count - self._has("missing-gpu"),
             "cuda": host.cuda,
+            "driver": host.driver,
             "fault": host.fault,
             "first_kernel_seconds": scenario.first_kernel_seconds,
             "torch": image.torch,
@@ -162,8 +163,3 @@ class Pod:
 
     def _has(self, fault: str) -> bool:
         return self.machine.host.fault == fault
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])

@@ -23,19 +23,21 @@ HOST_FAULTS = (
     *("no-memory", "missing-gpu", "nccl-hang", "never-starts", "port-closed", "restart-loop"),
 )
 API_FAULTS = (
-    *(
-        "create-500",
-        "create-timeout",
-        "create-late",
-        "create-fails",
-        "no-capacity",
-        "forbidden-gpu",
-    ),
+    *("create-500", "create-timeout", "create-late", "create-fails"),
+    *("no-capacity", "forbidden-gpu"),
     *("rate-limit", "outage", "expired-key", "delete-fails", "delete-ignored", "stop-refused"),
     *("start-refused", "two-factor", "search-quota", "deprecated", "bid-left-behind"),
 )
 PROXY_FAULTS = ("proxy-404", "proxy-502", "proxy-524", "proxy-cut")
 POD_FAULTS = ("restart", "restart-wiped", "pod-lost", "pod-stopped", "outbid")
+_DRIVERS = {
+    "11.8": "520.61.05",
+    "12.2": "535.183.01",
+    "12.4": "550.144.03",
+    "12.6": "560.35.03",
+    "12.8": "570.124.06",
+    "13.0": "580.65.06",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Host:
     fault: str = ""
     card: str = ""
     """The GPU that it really has, if that is not the one on offer."""
+
+    @property
+    def driver(self) -> str | None:
+        return _DRIVERS.get(self.cuda)
 
 
 @dataclass(frozen=True)
@@ -105,10 +111,7 @@ class Scenario:
 
 @cache
 def cards() -> dict[str, dict[str, Any]]:
-    table: dict[str, dict[str, Any]] = json.loads(
-        Path(__file__).with_name("cards.json").read_text()
-    )
-    return table
+    return dict(json.loads(Path(__file__).with_name("cards.json").read_text()))
 
 
 def chosen_text() -> str:

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import parse_qsl, urlsplit
 
-from . import proxy
-from .registry_face import RegistryFace
-from .runpod_face import RunPodFace
+from .faces import proxy
+from .faces.registry import RegistryFace
+from .faces.runpod import RunPodFace
+from .faces.vast import VastFace
+from .faces.wire import Reply, Request
 from .scenario import Scenario
-from .vast_face import VastFace
-from .wire import Reply, Request
 from .world import ACCOUNT_KEY, Call, World
 
 _TICK = 0.02
@@ -64,9 +64,8 @@ class Simulator(ThreadingHTTPServer):
         with self.world.lock:
             if RegistryFace.ROUTE.fullmatch(request.path):
                 return self._registry.handle(request)
-            reply = (self._vast if request.path.startswith("/api/") else self._runpod).handle(
-                request
-            )
+            face = self._vast if request.path.startswith("/api/") else self._runpod
+            reply = face.handle(request)
             caller = "account" if request.key == ACCOUNT_KEY else "pod" if from_pod else "stranger"
             call = Call(
                 time.time(), request.method, target, caller, request.json, reply.status, reply.body

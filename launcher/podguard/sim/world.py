@@ -51,9 +51,8 @@ class World:
 
     @property
     def balance(self) -> float:
-        return self.scenario.balance - sum(
-            p.gpu_seconds * p.price / 3600 for p in self.pods.values()
-        )
+        spent = sum(pod.gpu_seconds * pod.price / 3600 for pod in self.pods.values())
+        return self.scenario.balance - spent
 
     def visible(self, pod_id: str) -> Pod | None:
         pod = self.pods.get(pod_id)
@@ -125,9 +124,7 @@ class World:
 
 
 def _has_printed(pod: Pod, text: str) -> bool:
-    logs = sorted(
-        pod.workspace.glob(".podguard/*/attempt-*/output"), key=lambda p: p.stat().st_mtime
-    )
-    return any(
-        text.encode() in log.read_bytes() for log in logs[-1:] if log.stat().st_mtime > pod.created
-    )
+    logs = pod.workspace.glob(".podguard/*/attempt-*/output")
+    own = (log for log in logs if log.stat().st_mtime > pod.created)
+    newest = max(own, key=lambda log: log.stat().st_mtime, default=None)
+    return newest is not None and text.encode() in newest.read_bytes()

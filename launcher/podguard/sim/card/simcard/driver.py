@@ -11,7 +11,6 @@ from typing import Any
 from . import ptx, settings
 
 _NOT_SUPPORTED_BY_NVML = 3
-_DRIVERS = {"11.8": "520.61.05", "12.2": "535.183.01", "12.4": "550.144.03", "12.8": "570.124.06"}
 
 
 def patch(module: Any) -> None:
@@ -73,9 +72,8 @@ class _Card:
     def cuInit(self, flags: int) -> int:
         while self._fault == "hang":
             time.sleep(1)
-        return {"unknown-error": 999, "fabric": 802}.get(
-            self._fault, 0 if self._card["visible"] else 100
-        )
+        without_a_fault = 0 if self._card["visible"] else 100
+        return {"unknown-error": 999, "fabric": 802}.get(self._fault, without_a_fault)
 
     def cuDriverGetVersion(self, out: int) -> None:
         major, minor = map(int, self._card["cuda"].split("."))
@@ -148,8 +146,9 @@ class _Card:
     def nvmlInit_v2(self) -> None:
         pass
 
-    def nvmlSystemGetDriverVersion(self, out: int, length: int) -> None:
-        _put_text(out, _DRIVERS.get(self._card["cuda"], "580.65.06"))
+    def nvmlSystemGetDriverVersion(self, out: int, length: int) -> int:
+        _put_text(out, self._card.get("driver") or "")
+        return 0 if self._card.get("driver") else _NOT_SUPPORTED_BY_NVML
 
     def nvmlDeviceGetCount_v2(self, out: int) -> None:
         _put(out, self._card["count"])

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import json
 import operator
 import re
 import time
 from collections.abc import Callable
 from typing import Any
 
-from .pod import Machine, Pod
-from .scenario import cards
+from ..pod import Machine, Pod
+from ..world import ACCOUNT_KEY, World
+from .vast_bodies import (
+    FIRST_OFFER,
+    LOWEST_BID_SHARE,
+    STORAGE_COST,
+    invalid,
+    offer_row,
+    refusal,
+    searchable,
+    shown,
+)
 from .wire import Reply, Request
-from .world import ACCOUNT_KEY, World
 
 _GAPS = {"create": 4.5, "destroy": 3, "show": 2, "list": 1, "state": 1}
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
@@ -23,14 +31,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "in": lambda value, values: value in values,
     "notin": lambda value, values: value not in values,
 }
-_DRIVERS = {"11.8": "520.61.05", "12.2": "535.183.01", "12.4": "550.144.03", "12.8": "570.124.06"}
-_STORAGE_COST = 0.15
-_LOWEST_BID_SHARE = 0.5
-_FIRST_OFFER, _FIRST_INSTANCE = 9000, 500_000
-
-
-def _error(status: int, error: str, message: str = "") -> Reply:
-    return Reply(status, {"success": False, "error": error, "msg": message})
+_FIRST_INSTANCE = 500_000
 
 
 class VastFace:
@@ -49,16 +50,15 @@ class VastFace:
         if own and path == f"/api/v0/instances/{own.id}/":
             return self._on_instance(request, own, "pod")
         if request.key != ACCOUNT_KEY or world.strikes("expired-key"):
-            return _error(404 if "bundles" in path else 401, "auth_error", "Invalid user key")
+            return refusal(404 if "bundles" in path else 401, "auth_error", "Invalid user key")
         if "bundles" not in path and world.strikes("two-factor"):
-            return _error(401, "auth_error", "This action requires Two Factor Authentication")
+            return refusal(401, "auth_error", "This action requires Two Factor Authentication")
         if "asks" not in path and world.strikes("outage"):
             return Reply(502, b"<html>Bad gateway</html>")
         name, answer = self._route(request)
         gap = _GAPS.get(name, 0) * world.scenario.call_gap_scale
-        if time.time() - self._last_call.get((name, request.key), 0) < gap or world.strikes(
-            "rate-limit"
-        ):
+        is_too_soon = time.time() - self._last_call.get((name, request.key), 0) < gap
+        if is_too_soon or world.strikes("rate-limit"):
             return Reply(429, b"API requests too frequent")
         self._last_call[name, request.key] = time.time()
         return answer()
@@ -73,7 +73,7 @@ class VastFace:
             case "GET", ["v1", "instances"]:
                 return "list", lambda: self._list(request.query)
             case "GET", ["v0", "instances"]:
-                return "list", lambda: _error(410, "deprecated_endpoint")
+                return "list", lambda: refusal(410, "deprecated_endpoint")
             case "GET", ["v0", "users", "current"]:
                 return "user", lambda: Reply(200, {"credit": world.balance})
             case "PUT", ["v0", "instances", "request_logs", number]:
@@ -82,7 +82,7 @@ class VastFace:
             case method, ["v0", "instances", number]:
                 name = {"GET": "show", "DELETE": "destroy"}.get(method, "state")
                 return name, lambda: self._on_instance(request, world.visible(number), "account")
-        return "other", lambda: _error(404, "not_found")
+        return "other", lambda: refusal(404, "not_found")
 
     def _search(self, query: dict[str, Any]) -> Reply:
         if self._world.strikes("search-quota"):
@@ -90,31 +90,31 @@ class VastFace:
         machines = [m for m in self._world.machines if m.gpu.stock != "NONE"]
         count = query.get("num_gpus", {}).get("eq", 1)
         rows = [
-            _offer(m, count, query.get("type") == "bid", query.get("allocated_storage", 8))
+            offer_row(m, count, query.get("type") == "bid", query.get("allocated_storage", 8))
             for m in machines
         ]
         for name, tests in query.items():
             for test, wanted in tests.items() if isinstance(tests, dict) else ():
-                rows = [row for row in rows if _OPERATORS[test](_searchable(row)[name], wanted)]
+                rows = [row for row in rows if _OPERATORS[test](searchable(row)[name], wanted)]
         rows.sort(key=lambda row: row["dph_total"])
         return Reply(200, {"offers": rows[: min(query.get("limit", 64), 512)]})
 
     def _create(self, offer: int, body: dict[str, Any]) -> Reply:
         world = self._world
-        count, number = divmod(offer, _FIRST_OFFER)
+        count, number = divmod(offer, FIRST_OFFER)
         machine = next((m for m in world.machines if m.number == number), None)
-        if refusal := _invalid(body):
-            return refusal
+        if mistake := invalid(body):
+            return mistake
         if world.strikes("create-fails"):
             return Reply(502, b"Bad gateway")
         if machine is None or world.strikes("no-capacity"):
-            return _error(404, "invalid_args", "error 404/3603: no_such_ask")
+            return refusal(404, "invalid_args", "error 404/3603: no_such_ask")
         price = machine.gpu.price * count
         if world.balance < price:
-            return _error(400, "insufficient_credit", "Your account lacks credit")
-        is_outbid = body.get("price", price) < price * _LOWEST_BID_SHARE
+            return refusal(400, "insufficient_credit", "Your account lacks credit")
+        is_outbid = body.get("price", price) < price * LOWEST_BID_SHARE
         if is_outbid and body.get("cancel_unavail"):
-            return _error(410, "no_such_ask")
+            return refusal(410, "no_such_ask")
         pod = self._instance(machine, count, body)
         late = world.strikes("create-late")
         world.add(pod, late=late)
@@ -129,18 +129,16 @@ class VastFace:
     def _instance(self, machine: Machine, count: int, body: dict[str, Any]) -> Pod:
         pod_id = str(_FIRST_INSTANCE + len(self._world.pods))
         env = body.get("env", {})
-        runs_as_given = body.get("runtype") == "args"
+        given = [body["onstart"], *body.get("args", [])] if body.get("runtype") == "args" else []
         pod = Pod(
             id=pod_id,
             name=body.get("label", ""),
             machine=machine,
             count=count,
-            price=body.get("price", machine.gpu.price * count) + _STORAGE_COST * body["disk"] / 720,
+            price=body.get("price", machine.gpu.price * count) + STORAGE_COST * body["disk"] / 720,
             image_name=body["image"],
             image=self._world.scenario.image(body["image"]),
-            command=[body["onstart"], *body.get("args", [])]
-            if runs_as_given
-            else ["sleep", "86400"],
+            command=given or ["sleep", "86400"],
             env={name: value for name, value in env.items() if not name.startswith("-p ")},
             ports=[int(name.rpartition(":")[2]) for name in env if name.startswith("-p ")],
             disk_gb=body["disk"],
@@ -161,21 +159,20 @@ class VastFace:
         rest = [pod for pod in world.living if world.visible(pod.id) and int(pod.id) > after]
         page = rest[: min(int(query.get("limit", 25)), 25, world.scenario.page_size)]
         token = page[-1].id if len(rest) > len(page) else None
-        return Reply(
-            200, {"success": True, "instances": list(map(_shown, page)), "next_token": token}
-        )
+        rows = list(map(shown, page))
+        return Reply(200, {"success": True, "instances": rows, "next_token": token})
 
     def _on_instance(self, request: Request, pod: Pod | None, caller: str) -> Reply:
         world = self._world
         if request.method == "GET":  # some hosts show their ports only in the list
             hidden = {"ports": None} if pod and pod.machine.number % 2 == 0 else {}
-            return Reply(200, {"instances": pod and _shown(pod) | hidden})
+            return Reply(200, {"instances": pod and shown(pod) | hidden})
         if pod is None:
-            return _error(404, "no_such_instance")
+            return refusal(404, "no_such_instance")
         action = "delete" if request.method == "DELETE" else request.json["state"]
-        refusal = {"delete": "delete-fails", "stopped": "stop-refused", "running": "start-refused"}
-        if world.strikes(refusal[action]) or (action == "running" and pod.was_outbid):
-            return _error(200, "unavailable", "Required resources are currently unavailable")
+        faults = {"delete": "delete-fails", "stopped": "stop-refused", "running": "start-refused"}
+        if world.strikes(faults[action]) or (action == "running" and pod.was_outbid):
+            return refusal(200, "unavailable", "Required resources are currently unavailable")
         if action == "stopped":
             pod.stop(caller)
         elif action == "running" and pod.state == "stopped":
@@ -191,68 +188,3 @@ class VastFace:
         if not pod.starts:
             return Reply(200, f"Error response from daemon: No such container: C.{pod.id}".encode())
         return Reply(200, "\n".join(pod.container_log).encode())
-
-
-def _invalid(body: dict[str, Any]) -> Reply | None:
-    env = body.get("env", {})
-    if len(json.dumps(body.get("args", []))) > 16384:
-        return _error(400, "invalid_args", "len(args) > 16384")
-    if not isinstance(env, dict) or any(len(value) > 256 for value in env.values()):
-        return _error(400, "invalid_args", "invalid env")
-    if len(json.dumps(env)) > 32768:
-        return _error(400, "invalid_args", "total length > 32KB")
-    return _error(400, "invalid_args", "disk is too small") if body.get("disk", 0) < 8 else None
-
-
-def _offer(machine: Machine, count: int, bidding: bool, disk: float) -> dict[str, Any]:
-    gpu, host, card = machine.gpu, machine.host, cards()[machine.gpu.id]
-    lowest_bid = gpu.price * count * _LOWEST_BID_SHARE
-    rent = lowest_bid if bidding else gpu.price * count
-    return {
-        "id": _FIRST_OFFER * count + machine.number,
-        "machine_id": machine.number,
-        "gpu_name": card["nickname"],
-        "gpu_arch": "nvidia",
-        "cpu_arch": "amd64",
-        "compute_cap": card["sm"] * 10,
-        "gpu_ram": card["vram_gb"] * 1024 - 12,
-        "num_gpus": count,
-        "cuda_max_good": float(host.cuda),
-        "driver_version": _DRIVERS.get(host.cuda),
-        "disk_space": 500,
-        "min_bid": lowest_bid,
-        "dph_base": rent,
-        "dph_total": rent + _STORAGE_COST * disk / 720,
-        "storage_cost": _STORAGE_COST,
-        "inet_down_cost": gpu.traffic_price,
-        "inet_up_cost": gpu.traffic_price,
-        "verification": "verified" if gpu.cloud == "secure" else "unverified",
-        "direct_port_count": 10,
-        "geolocation": f"Somewhere, {host.datacenter[:2]}",
-        "rentable": True,
-        "rented": False,
-    }
-
-
-def _searchable(row: dict[str, Any]) -> dict[str, Any]:
-    return row | {
-        "verified": row["verification"] == "verified",
-        "geolocation": row["geolocation"][-2:],
-    }
-
-
-def _shown(pod: Pod) -> dict[str, Any]:
-    goal = "stopped" if pod.state == "stopped" else "running"
-    ports = {f"{port}/tcp": [{"HostPort": str(to)}] for port, to in pod.port_map.items()}
-    return {
-        "id": int(pod.id),
-        "label": pod.name,
-        "machine_id": pod.machine.number,
-        "actual_status": {"starting": "loading", "running": "running"}.get(pod.state, "exited"),
-        **dict.fromkeys(("intended_status", "cur_state", "next_state"), goal),
-        "status_msg": pod.system_log[-1],
-        "public_ipaddr": "127.0.0.1\n",
-        "ports": ports or None,
-        "dph_total": pod.price,
-        "extra_env": [list(pair) for pair in pod.request.get("env", {}).items()],
-    }

@@ -6,8 +6,8 @@ import hashlib
 import json
 import re
 
+from ..world import World
 from .wire import Reply, Request
-from .world import World
 
 
 class RegistryFace:

@@ -6,9 +6,9 @@ import contextlib
 import http.client
 import re
 
-from .scenario import PROXY_FAULTS
+from ..scenario import PROXY_FAULTS
+from ..world import World
 from .wire import Reply, Request
-from .world import World
 
 ROUTE = re.compile(r"/proxy/(\w+)-(\d+)(/.*)")
 TEMPLATE = "/proxy/{pod}-{port}"
@@ -26,10 +26,9 @@ def forward(world: World, request: Request) -> Reply:
     if "proxy-502" in faults:
         return Reply(502, b"<html>Bad gateway</html>")
     headers = {k: v for k, v in request.headers.items() if k.lower() not in _OWN_HEADERS}
+    link = http.client.HTTPConnection("127.0.0.1", target, timeout=100)
     try:
-        with contextlib.closing(
-            http.client.HTTPConnection("127.0.0.1", target, timeout=100)
-        ) as link:
+        with contextlib.closing(link):
             link.request(request.method, path, request.body, headers)
             response = link.getresponse()
             body = response.read()
