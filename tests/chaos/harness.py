@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from podguard.sim.pod import Pod
-from podguard.sim.scenario import Gpu, Host
+from podguard.sim.scenario import Gpu, Host, Volume
 from podguard.sim.world import ACCOUNT_KEY
 from tests.support import write
 from tests.support.rentals import A40, RTX_4090, settings_for, simulator
@@ -31,6 +31,8 @@ with open("result", "wb") as file:
     file.write(bytes(range(256)) * 3000)
 note("finished", pod)
 """
+_RESULT = bytes(range(256)) * 3000
+_VOLUME = "data"
 _MOST_SUPERVISORS = 12
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["tests.chaos.harness"])
@@ -44,6 +46,7 @@ def play(schedule, safeguard=None, patience=150):
         "gpus": (Gpu(A40, 0.4, hosts=hosts), Gpu(RTX_4090, 0.9), Gpu("NVIDIA L40S", 1.0)),
         "listing_lag_seconds": schedule.listing_lag,
         "page_size": 1,
+        "volumes": (Volume(_VOLUME),),
         "boot_seconds": 0.1,
         "balance": 0.01 if schedule.broke else 100,
     }
@@ -63,12 +66,8 @@ def _knows_of_the_finish(pod):
 
 class _Game:
     def __init__(self, schedule, safeguard, folder, cloud, deadline):
-        self.schedule, self.folder, self.world, self.deadline = (
-            schedule,
-            folder,
-            cloud.world,
-            deadline,
-        )
+        self.schedule, self.folder, self.world = schedule, folder, cloud.world
+        self.deadline = deadline
         env = {**settings_for(cloud), "PODGUARD_HOME": str(folder / "state"), "HOME": str(folder)}
         self.setting = (folder, env, safeguard)
         self.midway, self.afterwards = list(schedule.midway), schedule.afterwards
@@ -86,12 +85,14 @@ class _Game:
         schedule, world = self.schedule, self.world
         secret = {"project/notes.txt": ACCOUNT_KEY, "variables": f"TOKEN={ACCOUNT_KEY}"}
         write({"project/job.py": JOB, "diary": "", **secret}, self.folder)
+        if schedule.unheard and schedule.afterwards:
+            (self.folder / launcher.DEAF).touch()
         foreign = self._add_foreign_pod()
         self._run(launcher.plan, self._arguments())
         world.faults = list(schedule.faults)
-        kills = list(schedule.kills)
+        kills, cancels = iter(schedule.kills), iter([schedule.cancel_at])
         for _ in range(_MOST_SUPERVISORS):
-            if self._run(launcher.supervise, kills.pop(0) if kills else None) == 0:
+            if self._run(launcher.supervise, next(kills, None), next(cancels, None)) == 0:
                 if self._state() == "ended":
                     break
             else:
@@ -104,9 +105,8 @@ class _Game:
         world.faults = []
         if self._state() == "ended":  # or the sweep would start a supervisor that outlives us
             self._run(launcher.tidy_up)
-        if foreign.state != "starting" or any(
-            f"/{foreign.id}" in call.target for call in world.calls
-        ):
+        is_named = any(f"/{foreign.id}" in call.target for call in world.calls)
+        if foreign.state != "starting" or is_named:
             complaints.append("a foreign pod was touched")
         return complaints + self._judge_job() + self._judge_secrecy()
 
@@ -115,14 +115,9 @@ class _Game:
         never_answers = schedule.bad_host in ("never-starts", "port-closed")
         return [
             *("job.py", "--env", f"DIARY={self.folder}", "--env-file", "../variables"),
-            *(
-                "--max-attempts",
-                "15",
-                "--linger",
-                "2s",
-                "--boot-timeout",
-                "4s" if never_answers else "9m",
-            ),
+            *("--max-attempts", "15", "--linger", "2s"),
+            *("--boot-timeout", "4s" if never_answers else "9m"),
+            *["--volume", _VOLUME] * schedule.volume,
             *["--restartable"] * schedule.restartable,
             *["--spot"] * schedule.spot,
         ]
@@ -171,6 +166,7 @@ class _Game:
             elif what == "finished" and self.afterwards and _knows_of_the_finish(pod):
                 self.world.strike(self.afterwards, pod)
                 self.afterwards = ""
+                (self.folder / launcher.DEAF).unlink(missing_ok=True)
 
     def _state(self):
         with closing(sqlite3.connect(self.folder / "state" / "runs.db")) as database:
@@ -185,8 +181,10 @@ class _Game:
             complaints.append("a finished job ran again")
         if events.count("started") > 1 and not self.schedule.restartable:
             complaints.append("a job that may not start over ran again")
-        result = self.folder / "project" / "outputs" / launcher.RUN_ID / "result"
-        if not result.exists() or result.read_bytes() != bytes(range(256)) * 3000:
+        at_home = self.folder.glob("project/outputs/*/result")
+        on_volume = self.world.root.glob(f"volume-{_VOLUME}/.podguard/*/job/result")
+        places = [*at_home, *(on_volume if self.schedule.afterwards == "pod-lost" else ())]
+        if _RESULT not in (path.read_bytes() for path in places):
             complaints.append("the result was lost")
         return complaints
 

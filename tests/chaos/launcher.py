@@ -10,13 +10,14 @@ from podguard.cli.run_options import request_of
 from podguard.plumbing import transport
 from podguard.plumbing.clock import Clock, Patience
 from podguard.providers import runpod, vast  # noqa: F401  # loaded once, before the forks
+from podguard.records.store import Store
 from podguard.runs import ownership, preparing, supervisor
-from podguard.runs.store import Store
 from podguard.runs.sweep import sweep
 
 from .safeguards import switch_off
 
 RUN_ID = "c4a05000"
+DEAF = "deaf"
 PATIENCE = Patience().scaled(0.025)
 
 
@@ -28,11 +29,12 @@ def plan(folder, env, safeguard, arguments):
     preparing.commit(preparing.plan(request, store), store, RUN_ID)
 
 
-def supervise(folder, env, safeguard, kill_at):
+def supervise(folder, env, safeguard, kill_at, cancel_at):
     """Be the supervisor that `attach` would start."""
     _enter(folder, env, safeguard)
     ownership.reopen(Store(), RUN_ID)
-    _count_steps(kill_at)
+    _lose_news_of_the_finish(while_exists=folder / DEAF)
+    _count_steps(kill_at, cancel_at)
     supervisor.supervise(RUN_ID, Clock(), PATIENCE)
 
 
@@ -48,13 +50,30 @@ def _enter(folder, env, safeguard):
     switch_off(safeguard)
 
 
-def _count_steps(kill_at):
+def _lose_news_of_the_finish(while_exists):
+    request = transport.request
+
+    def lossy(method, url, **options):
+        is_deaf = while_exists.exists()
+        response = request(method, url, **options)
+        if is_deaf and url.endswith("/status") and b'"ending": "finished"' in response.data:
+            raise transport.NoAnswerError("the answer was lost")
+        return response
+
+    transport.request = lossy
+
+
+def _count_steps(kill_at, cancel_at):
     """A step is the moment before or after a write to the store, or a request that acts."""
     steps = 0
 
     def step():
         nonlocal steps
-        steps += threading.current_thread() is threading.main_thread()
+        if threading.current_thread() is not threading.main_thread():
+            return
+        steps += 1
+        if steps == cancel_at:
+            Store().request_cancel(RUN_ID, signal.SIGTERM)
         if steps == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
 

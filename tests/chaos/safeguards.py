@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 from podguard.providers.errors import UnclearCreateError
-from podguard.runs.records import Phase, Reason
+from podguard.records.run import Phase, Reason
 from podguard.sim.scenario import Fault
 
 from .schedules import Schedule
@@ -30,7 +30,7 @@ def _believe_the_first_delete(original):
 def _sweep_by_prefix(original):
     def sweep(self, runs):
         ours = (pod for pod in self._provider.pods() if pod.name.startswith("podguard-"))
-        return [self._delete(pod.id, "") for pod in ours]
+        return [self._delete(pod.id, "", is_ours=True) for pod in ours]
 
     return sweep
 
@@ -44,11 +44,20 @@ def _forget_the_finish(original):
     return poll
 
 
+def _forget_twins(_):
+    def delete_any(context):
+        for attempt in context.run.attempts:
+            attempt.twin_until = None
+
+    return delete_any
+
+
 def _always(value):
     return lambda _: lambda *_, **__: value
 
 
 _LATE = Schedule(faults=(Fault("create-late", delay=2.5),))
+_FULL_HOST = Fault("start-refused", times=6)
 _UNWATCHED = Schedule(midway=("launcher-dies",), afterwards="pod-stopped")
 # name: (what to replace, its replacement given the original, the schedule, the expected complaint)
 SAFEGUARDS = {
@@ -64,7 +73,7 @@ SAFEGUARDS = {
         Schedule(faults=(Fault("create-500"),)),
         "leaked",
     ),
-    "late twins": ("podguard.runs.twins.delete_any", _always(None), _LATE, "leaked"),
+    "late twins": ("podguard.runs.twins.delete_any", _forget_twins, _LATE, "leaked"),
     "confirmed delete": (
         "podguard.providers.runpod.provider.RunPod.delete",
         _believe_the_first_delete,
@@ -90,9 +99,15 @@ SAFEGUARDS = {
         "ran again",
     ),
     "a stopped pod may have finished": (
-        "podguard.runs.phases.stopping._start",
+        "podguard.runs.phases.reviving._start",
         lambda _: lambda context, attempt: context.give_up(attempt, Reason.LOST, ""),
         _UNWATCHED,
+        "ran again",
+    ),
+    "the log tells of a finish": (
+        "podguard.runs.phases.reviving._logged_exit_code",
+        _always(None),
+        Schedule("vast", spot=True, afterwards="pod-stopped", unheard=True, faults=(_FULL_HOST,)),
         "ran again",
     ),
     "collect before delete": (

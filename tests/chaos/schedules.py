@@ -1,7 +1,7 @@
 """What goes wrong in one run, drawn from a seed."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from podguard.sim.scenario import Fault
 
@@ -9,18 +9,13 @@ STEPS = 64  # a run without faults takes about 45
 _PASSING = {
     "both": [
         *("create-500", "create-timeout", "create-late", "create-fails", "no-capacity"),
-        *(
-            "rate-limit",
-            "outage",
-            "delete-fails",
-            "delete-ignored",
-            "stop-refused",
-            "start-refused",
-        ),
+        *("rate-limit", "outage", "delete-fails", "delete-ignored"),
+        *("stop-refused", "start-refused"),
     ],
     "runpod": ["proxy-404", "proxy-502", "proxy-524", "proxy-cut"],
     "vast": ["bid-left-behind", "deprecated"],
 }
+_MIDWAY = ["restart", "restart-wiped", "pod-lost", "pod-stopped", "launcher-dies"]
 _BAD_HOSTS = ["never-starts", "port-closed", "restart-loop", "ecc", "wrong-results"]
 
 
@@ -37,7 +32,12 @@ class Schedule:
     """What befalls each pod in turn while its job runs."""
     afterwards: str = ""
     """What befalls the pod once its job has finished."""
+    unheard: bool = False
+    """Whether every answer that tells of the finish is lost until `afterwards` has happened."""
+    cancel_at: int | None = None
+    """The step of the first supervisor at which the user cancels."""
     listing_lag: float = 0
+    volume: bool = False
     restartable: bool = True
     spot: bool = False
     broke: bool = False
@@ -46,7 +46,7 @@ class Schedule:
     def must_finish(self):
         has_bad_key = any(fault.kind == "expired-key" for fault in self.faults)
         is_killed = not self.restartable and set(self.midway) - {"launcher-dies"}
-        return not (self.broke or has_bad_key or is_killed)
+        return not (self.broke or self.cancel_at or has_bad_key or is_killed)
 
 
 def draw(seed):
@@ -58,16 +58,9 @@ def draw(seed):
     faults = [_fault(kind, chance) for kind in kinds if kind not in creates[2:]]
     if chance.random() < 0.05:
         faults.append(Fault("expired-key", times=chance.randint(1, 12), skip=chance.randint(0, 8)))
-    events = [
-        "restart",
-        "restart-wiped",
-        "pod-lost",
-        "pod-stopped",
-        "launcher-dies",
-        *["outbid"] * 3 * spot,
-    ]
+    events = _MIDWAY + ["outbid"] * 3 * spot
     later_kills = (chance.randint(1, STEPS) for _ in range(chance.choice([0, 0, 1, 2])))
-    return Schedule(
+    schedule = Schedule(
         provider=provider,
         kills=(seed % STEPS + 1, *later_kills),
         downtime=chance.choice([0, 0, 0.5, 3]),
@@ -79,6 +72,15 @@ def draw(seed):
         restartable=spot or chance.random() < 0.7,
         spot=spot,
         broke=chance.random() < 0.02,
+    )
+    volume = provider == "runpod" and chance.random() < 0.25
+    worst = "outbid" if spot else "pod-lost" if volume else schedule.afterwards
+    return replace(
+        schedule,
+        volume=volume,
+        afterwards=worst if chance.random() < 0.3 else schedule.afterwards,
+        unheard=chance.random() < 0.5,
+        cancel_at=chance.randint(1, schedule.kills[0]) if chance.random() < 0.08 else None,
     )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import struct
 from typing import IO, Any, Iterator, Mapping, NamedTuple
 
@@ -17,7 +18,11 @@ CHECKSUM_HEADER = "X-Podguard-Sha256"
 MAX_PIECE = 4 << 20
 MAX_MESSAGE = 8 << 20
 MAX_WAIT = 15.0
+
+# Lines in the provider's log, which can be read when the port cannot
 NO_PYTHON_MARKER = "podguard: this image has no Python 3.8 or later"
+STARTED_MARKER = "podguard: the job has started"
+FINISHED_MARKER = "podguard: the job has finished with exit code"
 
 # The loader's answers
 AGENT_WANTED, AGENT_ACCEPTED = 428, 202
@@ -94,6 +99,11 @@ def unpack(message: bytes) -> tuple[dict[str, Any], bytes]:
 
 def checksum(message: bytes) -> str:
     return hashlib.sha256(message).hexdigest()
+
+
+def logged_exit_code(log: str) -> int | None:
+    finished = re.search(rf"{FINISHED_MARKER} (\d+)", log)
+    return int(finished[1]) if finished else None
 
 
 def frames(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:

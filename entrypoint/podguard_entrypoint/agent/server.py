@@ -81,4 +81,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(message)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The provider's log is for verdicts, not for requests."""
+        """Requests would push the lines that matter out of the provider's log."""

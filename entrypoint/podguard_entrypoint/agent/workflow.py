@@ -18,7 +18,7 @@ from ..probes import pythons
 from . import checkpoints, environment, gating, results, uploads
 from .output import Output
 from .process import Process
-from .protocol import SETUP, Ending, Job, Phase, Plan
+from .protocol import FINISHED_MARKER, SETUP, STARTED_MARKER, Ending, Job, Phase, Plan
 from .state import State
 
 GRACE = 30.0
@@ -118,11 +118,8 @@ class Workflow:
         if not continued:
             uploads.unpack(archives["project"], state.job_folder)
         folder = results.checkpoint_folder(state)
-        if (
-            folder
-            and "checkpoint" in archives
-            and not (continued and checkpoints.is_intact(folder))
-        ):
+        has_own = folder and continued and checkpoints.is_intact(folder)
+        if folder and "checkpoint" in archives and not has_own:
             # An absolute folder may hold more than this run wrote; then only overwrite.
             if folder.startswith(os.path.realpath(state.job_folder) + os.sep):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -145,6 +142,7 @@ class Workflow:
             if state["ending"]:
                 return None
             if phase == Phase.RUNNING:
+                _tell_provider(STARTED_MARKER)
                 state.update(phase=phase, job_started=time.time())
                 process = Process(command, env, state.job_folder, self._output)
             else:
@@ -155,6 +153,7 @@ class Workflow:
         with state.changed:
             self._process = None
             if phase == Phase.RUNNING and not state["ending"]:
+                _tell_provider(f"{FINISHED_MARKER} {exit_code}")
                 with contextlib.suppress(OSError):
                     marker = {"format": 1, "attempt": job.attempt, "exit_code": exit_code}
                     storage.save(self._marker, marker)
@@ -176,3 +175,9 @@ class Workflow:
                 self._end(Ending.SETUP_FAILED)
 
         threading.Thread(target=guarded, daemon=True).start()
+
+
+def _tell_provider(line: str) -> None:
+    """Write to the container's log, which a stopped pod still shows."""
+    with contextlib.suppress(OSError):
+        print(line, flush=True)

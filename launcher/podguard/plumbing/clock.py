@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
 
@@ -41,6 +42,8 @@ class Patience:
     """How long neither pod nor provider may answer before the run is left to `attach`."""
     glance: float = 60
     """The longest gap after which we still know that a job had not finished."""
+    log: float = 60
+    """How long a stopped pod's log may be out of reach before the pod is given up without it."""
     provider_poll: float = 15
     stock_poll: float = 30
     retry: float = 1
@@ -48,3 +51,14 @@ class Patience:
 
     def scaled(self, factor: float) -> Patience:
         return Patience(*(seconds * factor for seconds in astuple(self)))
+
+
+def tries(seconds: float, clock: Clock, patience: Patience) -> Iterator[int]:
+    """Count tries, with growing pauses between them, until the time is up."""
+    deadline, number = clock.awake() + seconds, 0
+    while True:
+        yield number
+        if clock.awake() >= deadline:
+            return
+        clock.sleep(min(patience.retry * 1.5**number / 2, patience.provider_poll))
+        number = min(number + 1, 100)

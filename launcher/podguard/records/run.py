@@ -110,6 +110,9 @@ class Attempt:
         traffic = self.offer.traffic_cost if self.pod else 0
         return self.billed_seconds(now) * self.price / 3600 + traffic
 
+    def start_meter(self, now: float) -> None:
+        self.billing_since = self.billing_since or now
+
     def stop_meter(self, now: float) -> None:
         if self.billing_since:
             self.billed_before, self.billed_until = self.billed_seconds(now), now

@@ -11,7 +11,7 @@ import structlog
 from podguard_entrypoint.report import Blame, Finding
 
 from ..planning.decision import limit_message, spendable
-from ..plumbing.clock import Clock, Patience
+from ..plumbing.clock import Clock, Patience, tries
 from ..providers.base import Pod, Provider
 from ..records.conclusion import Conclusion
 from ..records.run import Attempt, Phase, Reason, Run
@@ -101,15 +101,7 @@ class Context:
         self.say(reason, message, level="warning", findings=findings)
 
     def tries(self, seconds: float) -> Iterator[int]:
-        """Count tries, with growing pauses between them, until the time is up."""
-        clock, patience = self.clock, self.patience
-        deadline, number = clock.awake() + seconds, 0
-        while True:
-            yield number
-            if clock.awake() >= deadline:
-                return
-            clock.sleep(min(patience.retry * 1.5**number / 2, patience.provider_poll))
-            number = min(number + 1, 100)
+        return tries(seconds, self.clock, self.patience)
 
     def note(self, attempt: Attempt, pod: Pod) -> None:
         """Record what the provider shows of a pod."""
@@ -127,14 +119,16 @@ class Context:
         return is_due and self.has_same_key(attempt)
 
     def has_same_key(self, attempt: Attempt) -> bool:
-        cancellation = self.cancellation
-        return attempt.key_id in (None, self.provider.key_id) or bool(
-            cancellation and cancellation.discard
-        )
+        return attempt.key_id in (None, self.provider.key_id) or self.may_discard
 
     @property
     def cancellation(self) -> Cancellation | None:
         return self.store.cancellation(self.run.id)
+
+    @property
+    def may_discard(self) -> bool:
+        cancellation = self.cancellation
+        return bool(cancellation and cancellation.discard)
 
     def affordable_seconds(self, attempt: Attempt) -> float | None:
         """Return how much longer the budget pays for this pod."""

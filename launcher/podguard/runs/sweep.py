@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from podguard_entrypoint.errors import PodguardError
 
 from .. import providers
-from ..plumbing.clock import Clock, Patience
+from ..plumbing.clock import Clock, Patience, tries
 from ..providers import Endpoint
 from ..providers.base import Provider
 from ..records.run import Phase, Run, State
 from ..records.store import Store
 from . import ownership
+from .context import OTHER_KEY
 
-_CONFIRM_TRIES = 6
+_SHARE_OF_PATIENCE = 1 / 8  # another sweep may follow within the minute
 _RECENT = 30 * 86400
 
 
@@ -69,7 +70,7 @@ class _Sweeper:
         done = {a.name: run.id for run in runs for a in run.attempts if a.phase is Phase.DONE}
         for pod in self._provider.pods():
             if pod.name in done:
-                yield self._delete(pod.id, done[pod.name])
+                yield self._delete(pod.id, done[pod.name], is_ours=True)
 
     def _unfinished(self, run: Run) -> Swept:
         attempt = run.current
@@ -80,21 +81,25 @@ class _Sweeper:
             return Swept("spared", run.id, pod, f"it holds results; see `podguard attach {run.id}`")
         swept = Swept("resumed", run.id, pod, "its run had no owner")
         if pod and attempt and attempt.phase is Phase.DELETING:
-            swept = self._delete(pod, run.id)
+            discards = (cancellation := self._store.cancellation(run.id)) and cancellation.discard
+            has_same_key = attempt.key_id in (None, self._provider.key_id)
+            swept = self._delete(pod, run.id, is_ours=bool(has_same_key or discards))
         if not self._dry_run and swept.action != "failed":
             ownership.reopen(self._store, run.id, may_start_pod=False)
             ownership.start_supervisor(run)
         return swept
 
-    def _delete(self, pod: str, run_id: str) -> Swept:
+    def _delete(self, pod: str, run_id: str, *, is_ours: bool) -> Swept:
+        """`is_ours` says whether the pod is known to belong to the account of this key."""
         if self._dry_run:
             return Swept("deleted", run_id, pod, "it is an orphan")
-        for number in range(_CONFIRM_TRIES):
-            try:
-                self._provider.delete(pod)
+        try:
+            for _ in tries(self._patience.delete * _SHARE_OF_PATIENCE, self._clock, self._patience):
+                is_ours |= self._provider.delete(pod)
+                if not is_ours:
+                    return Swept("failed", run_id, pod, OTHER_KEY)
                 if self._provider.get(pod, urgent=True) is None:
                     return Swept("deleted", run_id, pod, "it was an orphan")
-            except PodguardError as error:
-                return Swept("failed", run_id, pod, str(error))
-            self._clock.sleep(self._patience.retry * number)
+        except PodguardError as error:
+            return Swept("failed", run_id, pod, str(error))
         return Swept("failed", run_id, pod, "it is still listed")

@@ -14,7 +14,8 @@ from .booting import boot
 from .collecting import collect, keep
 from .creating import resolve_unclear_create
 from .deleting import delete
-from .stopping import revive, stop
+from .reviving import revive
+from .stopping import stop
 from .working import work
 
 STEPS: dict[Phase, Callable[[Context, Attempt], None]] = {

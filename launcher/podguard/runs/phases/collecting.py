@@ -24,12 +24,12 @@ def collect(context: Context, attempt: Attempt) -> None:
         if done:
             silence.broken()
         context.doing(f"Downloading results: {size(done)} of {size(total)}")
-        if _may_discard(context):
+        if context.may_discard:
             raise UnreachableError("the download was broken off")
 
     context.doing("Downloading results")
     while attempt.phase is Phase.COLLECTING:
-        if _may_discard(context):
+        if context.may_discard:
             return context.move(attempt, Phase.DELETING)
         try:
             synced = copies.finish(progress, with_checkpoint=attempt.reason is not Reason.FINISHED)
@@ -90,8 +90,3 @@ def _collected(context: Context, attempt: Attempt, synced: Synced) -> None:
     context.say("collected", text)
     with contextlib.suppress(UnreachableError):
         Channel(run, attempt).call("release")
-
-
-def _may_discard(context: Context) -> bool:
-    cancellation = context.cancellation
-    return bool(cancellation and cancellation.discard)

@@ -47,9 +47,8 @@ class Silence:
 
     def _ask_provider(self, waited: float) -> None:
         context, attempt = self._context, self._attempt
-        cancellation = context.cancellation
         stop = context.reason_to_stop(attempt)
-        if stop and (not attempt.job_started or (cancellation and cancellation.discard)):
+        if stop and (not attempt.job_started or context.may_discard):
             return context.give_up(attempt, *stop)
         try:
             pod = context.provider.get(str(attempt.pod))

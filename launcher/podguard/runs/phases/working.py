@@ -153,7 +153,7 @@ class _Worker:
 
     def _end_early(self, reason: Reason, message: str) -> None:
         context, attempt, cancellation = self._context, self._attempt, self._context.cancellation
-        if not attempt.job_started or (cancellation and cancellation.discard):
+        if not attempt.job_started or context.may_discard:
             return context.give_up(attempt, reason, message)
         times = cancellation.times if cancellation else 1
         if times > self._cancellations_sent:
