@@ -124,8 +124,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
         value = getattr(arguments, name.replace("-", "_"))
         if value not in (None, *choices):
             raise UsageError(f"--{name} takes {', '.join(choices)}, not {value!r}")
-    if arguments.notify and not arguments.notify.startswith(("http://", "https://")):
-        raise UsageError("--notify takes an http:// or https:// URL")
+    if arguments.notify:
+        from .web import is_url  # urllib is slow to import
+
+        if not is_url(arguments.notify):
+            raise UsageError("--notify takes an http:// or https:// URL")
     return arguments
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import MappingProxyType
 from typing import Any, Mapping, NamedTuple
 
+from .targets import common
 from .versions import Version
 
 GIB = 1 << 30
@@ -77,8 +78,7 @@ class Library(NamedTuple):
     @property
     def common_targets(self) -> tuple[str, ...]:
         """The targets that every container has."""
-        lists = [targets for targets, _ in self.containers]
-        return tuple(t for t in (lists[0] if lists else ()) if all(t in other for other in lists))
+        return common([names for names, _ in self.containers])
 
 
 class Build(NamedTuple):
@@ -115,6 +115,24 @@ class Needs(NamedTuple):
     """Whether it runs code that was not read, which may use more than the source shows."""
     torch: bool = True
     """False only where the job plainly reaches the GPU by other means."""
+
+
+class Place(NamedTuple):
+    path: str
+    ephemeral: bool
+    free: int | None
+    """None where the file system reports the size of a whole storage cluster."""
+    write_error: str | None
+
+
+class Workspace(NamedTuple):
+    outputs: Place
+    cache: Place
+    shared_memory: int | None = None
+    memory: int | None = None
+    memory_limit: int | None = None
+    accelerate: tuple[str, int] | None = None
+    """The Accelerate config and the processes that it starts on each machine."""
 
 
 class Rental(NamedTuple):

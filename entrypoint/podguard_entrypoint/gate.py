@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Any, Iterator, Literal, NamedTuple
 
-from . import durations, own_pod
+from . import durations, own_pod, versions
 from .facts import Build, Gpu, Host, Rental, build_to_json
 from .probes import amd
 from .probes import command as commands
@@ -53,8 +53,9 @@ def run_gate(options: Options) -> Report:
             return _conclude([Finding("gpu", "skipped", message)], software, host, options)
         findings = list(judge_host(host, options.rental, os.environ))
         host = _without_spare_cards(host, software, options, findings)
-        if _has_failure(findings) or _has_failure(_judge_software(software, host)):
-            findings += _judge_software(software, host)
+        at_a_glance = _judge_software(software, host)
+        if _has_failure(findings + at_a_glance):
+            findings += at_a_glance
         else:
             findings += _look_closer(software, host, options, deadline, cleanup)
         return _conclude(findings, software, host, options)
@@ -107,9 +108,8 @@ def _look_closer(
 
     software.scan_extensions()
     findings = _judge_software(software, host)
-    findings += judge_workspace(
-        read_workspace(os.environ), needs, count, rented=bool(options.rental)
-    )
+    workspace = read_workspace(os.environ)
+    findings += judge_workspace(workspace, needs, count, rented=bool(options.rental))
     if _has_failure(findings):
         return findings
     if test is None:
@@ -126,9 +126,8 @@ def _without_spare_cards(
     host: Host, software: Software, options: Options, findings: list[Finding]
 ) -> Host:
     """One's own machine may also have an integrated or display GPU, which jobs leave alone."""
-    fits = [
-        not _has_failure(_judge_builds(software, host._replace(gpus=(gpu,)))) for gpu in host.gpus
-    ]
+    alone = (host._replace(gpus=(gpu,)) for gpu in host.gpus)
+    fits = [not _has_failure(_judge_builds(software, each)) for each in alone]
     if options.rental or all(fits) or not fits[0]:
         return host
     count = fits.index(False)
@@ -195,7 +194,7 @@ def _details(host: Host, build: Build) -> dict[str, Any]:
         ],
         "driver": {
             "version": host.driver.version,
-            "cuda": ".".join(map(str, host.driver.cuda)) or None,
+            "cuda": versions.show(host.driver.cuda) or None,
             "library": host.driver.library,
         },
         "python": build.python,

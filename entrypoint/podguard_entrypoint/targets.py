@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
-from typing import Iterable, NamedTuple
+from typing import Iterable, NamedTuple, Sequence
 
 _CUDA = re.compile(r"(sm|compute)_(\d{1,2})(\d)([af]?)")
 _AMD = re.compile(r"gfx[0-9a-f]{3,4}(:[a-z]+[+-])*|gfx\d+(-\d+)?-generic(:[a-z]+[+-])*")
@@ -51,6 +51,11 @@ def ordered(names: Iterable[str]) -> tuple[str, ...]:
         return 2, (len(name.partition(":")[0]), 0), name
 
     return tuple(sorted(set(names), key=key))
+
+
+def common(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+    """Return the targets that are in every list."""
+    return tuple(name for first in lists[:1] for name in first if all(name in it for it in lists))
 
 
 def parse_list(text: str) -> tuple[str, ...] | None:

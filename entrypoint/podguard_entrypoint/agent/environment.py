@@ -10,6 +10,8 @@ from ..probes.files import entries
 from .protocol import Job
 from .state import State
 
+_SHIMS = {"python": "", "python3": "", "pip": "-m pip ", "pip3": "-m pip "}
+
 
 def for_job(job: Job, state: State) -> dict[str, str]:
     env = {name: text for name, text in os.environ.items() if not name.startswith("PODGUARD_POD_")}
@@ -38,12 +40,7 @@ def choose_python(job: Job, state: State, found: str | None) -> None:
     if found is None:
         return
     os.makedirs(_shims(state), exist_ok=True)
-    for name, arguments in {
-        "python": "",
-        "python3": "",
-        "pip": "-m pip ",
-        "pip3": "-m pip ",
-    }.items():
+    for name, arguments in _SHIMS.items():
         path = os.path.join(_shims(state), name)
         with open(path, "w") as file:
             file.write(f'#!/bin/sh\nexec {shlex.quote(found)} {arguments}"$@"\n')

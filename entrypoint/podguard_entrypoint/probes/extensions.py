@@ -102,8 +102,11 @@ def _import_names(tops: list[os.DirEntry[str]]) -> list[set[str]]:
     groups = []
     for top in tops:
         if top.name.endswith((".dist-info", ".egg-info")):
-            names = read_text(os.path.join(top.path, "top_level.txt")).split() or re.findall(
-                r"^\w+(?=[./])", read_text(os.path.join(top.path, "RECORD")), re.M
-            )
+            declared = read_text(os.path.join(top.path, "top_level.txt")).split()
+            names = declared or _top_names(read_text(os.path.join(top.path, "RECORD")))
             groups.append({normalised(name) for name in {*names, top.name.partition("-")[0]}})
     return groups
+
+
+def _top_names(record: str) -> list[str]:
+    return re.findall(r"^\w+(?=[./])", record, re.M)

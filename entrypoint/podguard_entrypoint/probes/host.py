@@ -56,12 +56,11 @@ class HostProbe:
             Gpu(**{**gpu, "health": Health(**gpu.get("health", {}))})
             for gpu in facts.get("gpus", ())
         )
+        only_nvml_failed = "cuda_answered" in facts
         return Host(
             gpus=tuple(gpus),
             driver=Driver(tuple(facts.get("cuda", ())), facts.get("version"), facts.get("library")),
             error=facts.get("error"),
-            breakdown=None
-            if "cuda_answered" in facts
-            else facts.get("breakdown"),  # NVML is optional
+            breakdown=None if only_nvml_failed else facts.get("breakdown"),
             listed_gpus=facts.get("listed", 0),
         )

@@ -6,31 +6,14 @@ import contextlib
 import errno
 import os
 import re
-from typing import Mapping, NamedTuple
+from typing import Mapping
 
+from ..facts import Place, Workspace
 from .files import read_number, read_text
 
 _DIES_WITH_CONTAINER = ("overlay", "overlayfs", "fuse-overlayfs", "aufs", "tmpfs")
 _ABSURD_FREE_SPACE = 100 << 40
 _TRIAL_WRITE = 1 << 20
-
-
-class Place(NamedTuple):
-    path: str
-    ephemeral: bool
-    free: int | None
-    """None where the file system reports the size of a whole storage cluster."""
-    write_error: str | None
-
-
-class Workspace(NamedTuple):
-    outputs: Place
-    cache: Place
-    shared_memory: int | None = None
-    memory: int | None = None
-    memory_limit: int | None = None
-    accelerate: tuple[str, int] | None = None
-    """The Accelerate config and the processes that it starts on each machine."""
 
 
 def read_workspace(env: Mapping[str, str], root: str = "/") -> Workspace:

@@ -29,10 +29,10 @@ class Recommendation(NamedTuple):
     def command(self, python: str | None = None) -> str:
         """Return a pip command that also replaces another variant of the same version."""
         program = python or "python"
-        windows = self.platform.startswith("windows")
-        program = (
-            (f'"{program}"' if " " in program else program) if windows else shlex.quote(program)
-        )
+        if not self.platform.startswith("windows"):
+            program = shlex.quote(program)
+        elif " " in program:
+            program = f'"{program}"'
         torch, vision = f"torch=={self.torch}+{self.variant}", f"torchvision=={self.torchvision}"
         if self.platform.endswith("aarch64"):  # where not every wheel names its variant
             packages = f"--force-reinstall torch=={self.torch} {vision}"
@@ -135,9 +135,8 @@ def _caveats(build: Build, machine: Machine) -> tuple[str, ...] | None:
     arch = machine.gpu.arch
     if best_fit(build.targets, arch, build.cuda)[0] not in (Fit.NATIVE, Fit.DOUBTFUL):
         return None
-    findings = judge_build(
-        build, Machine(machine.gpu, Driver() if is_amd(arch) else machine.driver)
-    )
+    driver = Driver() if is_amd(arch) else machine.driver
+    findings = judge_build(build, Machine(machine.gpu, driver))
     if any(finding.status == "fail" for finding in findings):
         return None
     caveats = [finding.message for finding in findings if finding.status == "warn"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from .. import versions
 from ..facts import Driver, Gpu
 from .fit import DEFAULT_LOADER, Loader
 
@@ -15,9 +16,5 @@ class Machine(NamedTuple):
 
     @property
     def driver_label(self) -> str:
-        level = ".".join(map(str, self.driver.cuda))
-        return (
-            f"driver {self.driver.version} (CUDA {level})"
-            if self.driver.version
-            else f"a driver for CUDA {level}"
-        )
+        level, version = versions.show(self.driver.cuda), self.driver.version
+        return f"driver {version} (CUDA {level})" if version else f"a driver for CUDA {level}"

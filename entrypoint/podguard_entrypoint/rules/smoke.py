@@ -66,11 +66,9 @@ def blame_for(outcome: Outcome) -> Blame:
     if name == "load":
         return "host" if outcome.result == "hang" else "image"
     is_from_the_gpu = outcome.result == "crash" or re.search("CUDA|HIP|NCCL", outcome.detail)
-    if outcome.result in ("wrong", "hang") or (
-        name in (*ESSENTIAL, *_BETWEEN_GPUS) and is_from_the_gpu
-    ):
-        return "host"
-    return "image"
+    needs_only_the_gpu = name in (*ESSENTIAL, *_BETWEEN_GPUS)
+    is_hosts = outcome.result in ("wrong", "hang") or (needs_only_the_gpu and is_from_the_gpu)
+    return "host" if is_hosts else "image"
 
 
 def _failure(outcome: Outcome, needs: Needs) -> Finding:
@@ -85,17 +83,13 @@ def _failure(outcome: Outcome, needs: Needs) -> Finding:
     if outcome.cured_by:
         fix = f"Set {outcome.cured_by}, with which it works on this machine."
     finding = Finding(f"smoke.{name}", "fail", message, fix, blame, _excerpt(outcome.detail))
-    if (
-        name == "ptx"
-        and re.search(r"cuModuleLoadData|error 801", outcome.detail)
-        and not (signature and blame == "host")
-    ):
+    cannot_compile = name == "ptx" and re.search(r"cuModuleLoadData|error 801", outcome.detail)
+    if cannot_compile and not (signature and blame == "host"):
         # A driver that will not compile PTX may still run the job's cubins.
         return Finding("smoke.ptx", "skipped", f"{message} ({outcome.detail})")
+    is_hosts_fault = signature is not None and signature.blame == "host"
     is_doubtful = name in _BETWEEN_GPUS and outcome.result == "error"
-    if _is_used(name, needs._replace(opaque=needs.opaque and not is_doubtful)) or (
-        signature and signature.blame == "host"
-    ):
+    if is_hosts_fault or _is_used(name, needs._replace(opaque=needs.opaque and not is_doubtful)):
         return finding
     return softened(finding, "The job is not known to use this.")
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ..facts import GIB, Needs
-from ..probes.workspace import Place, Workspace
+from ..facts import GIB, Needs, Place, Workspace
 from ..report import Finding
 
 _HUGGING_FACE = {"transformers", "diffusers", "datasets", "huggingface_hub", "peft", "vllm", "timm"}

@@ -55,9 +55,8 @@ def lookup(version: str, platform: str, *, conda: bool = False) -> Build | None:
     if variant == "cpu":
         return Build(f"{public}+cpu", platform=platform, confidence="documented", cpu_only=True)
     rows = [row for row in _rows(series, platform) if row["variant"] == variant]
-    rows = [row for row in rows if conda and row.get("conda")] or [
-        row for row in rows if not row.get("conda")
-    ]
+    from_conda = [row for row in rows if conda and row.get("conda")]
+    rows = from_conda or [row for row in rows if not row.get("conda")]
     return _build(rows[0], public) if rows else None
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import click
 
-from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.tables import gpus
 
 from ..display.console import print_report
@@ -23,14 +22,9 @@ from . import options
 def explain(log: str, gpu: str | None, as_json: bool) -> int:
     """Give the cause and cure of an error in LOG, a file or standard input."""
     model = gpus.resolve(gpu) if gpu else None
-    if log != "-":
-        content = text.read(Path(log), lossy=True)
-    elif sys.stdin is None:
-        raise UsageError("name a log file, or pipe one in")
-    else:
-        if sys.stdin.isatty():
-            print("Paste the log, then press Ctrl-D.", file=sys.stderr)
-        content = text.decode(sys.stdin.buffer.read(), lossy=True)
+    if log == "-" and sys.stdin and sys.stdin.isatty():
+        print("Paste the log, then press Ctrl-D.", file=sys.stderr)
+    content = text.read_piped() if log == "-" else text.read(Path(log), lossy=True)
     report = logs.explain(content, model)
     print_report(report, as_json=as_json)
     return report.exit_code

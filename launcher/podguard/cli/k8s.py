@@ -19,11 +19,8 @@ from ..plumbing import text
 @click.option("--deep", is_flag=True, help="Read the images' layers, and do not guess.")
 def k8s(manifest: str, deep: bool) -> int:
     """Print MANIFEST (- for standard input) with the gate and a node affinity added."""
-    piped = manifest == "-"
-    content = (
-        text.decode(sys.stdin.buffer.read(), lossy=True) if piped else text.read(Path(manifest))
-    )
-    parsed = Manifest(content, "standard input" if piped else manifest)
+    content = text.read_piped() if manifest == "-" else text.read(Path(manifest))
+    parsed = Manifest(content, "standard input" if manifest == "-" else manifest)
     guard = Guard(cache(partial(learn, deep=deep)))
     guard.apply(parsed.documents)
     for note in dict.fromkeys(guard.notes):

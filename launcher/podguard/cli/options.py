@@ -12,6 +12,7 @@ import click
 from podguard_entrypoint import durations
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import Driver
+from podguard_entrypoint.tables.torch_builds import PLATFORMS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -110,7 +111,7 @@ def for_a_described_machine(function: F) -> F:
         click.option("--driver", metavar="VERSION", help="A driver, as 570.124.06, 570 or 12.8."),
         click.option(
             "--platform",
-            type=click.Choice(["linux-x86_64", "linux-aarch64", "windows-x86_64"]),
+            type=click.Choice(PLATFORMS),
             help="By default, where this GPU is usually found.",
         ),
     )(function)

@@ -42,9 +42,8 @@ def ps(everything: bool, as_json: bool) -> int:
     store, now = Store(), time.time()
     runs = (store.all() if everything else store.unfinished())[::-1]
     if as_json:
-        print_json(
-            {"runs": [report_of(run, now) | {"status": _status(store, run)} for run in runs]}
-        )
+        reports = [report_of(run, now) | {"status": _status(store, run)} for run in runs]
+        print_json({"runs": reports})
         return 0
     rows = [
         (
@@ -58,14 +57,8 @@ def ps(everything: bool, as_json: bool) -> int:
         )
         for run in runs
     ]
-    print(
-        table(
-            ("RUN", "STATUS", "PROVIDER", "GPU", "CREATED", "COST", "COMMAND"),
-            rows,
-            sys.stdout,
-            (5,),
-        )
-    )
+    headers = ("RUN", "STATUS", "PROVIDER", "GPU", "CREATED", "COST", "COMMAND")
+    print(table(headers, rows, sys.stdout, right=(5,)))
     return 0
 
 
@@ -141,11 +134,8 @@ def sweep(dry_run: bool, as_json: bool) -> int:
     else:
         would = "would be " * dry_run
         rows = [(s.pod or "", s.run or "", would + s.action, s.message) for s in swept]
-        print(
-            table(("POD", "RUN", "ACTION", "WHY"), rows, sys.stdout)
-            if rows
-            else "Nothing to sweep."
-        )
+        headers = ("POD", "RUN", "ACTION", "WHY")
+        print(table(headers, rows, sys.stdout) if rows else "Nothing to sweep.")
     actions = {item.action for item in swept}
     return EXIT_NOT_GONE if "failed" in actions else EXIT_PROVIDER if "unchecked" in actions else 0
 

@@ -8,6 +8,7 @@ import sys
 import time
 from dataclasses import asdict
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import click
@@ -56,15 +57,15 @@ def add(
     now, zone = time.time(), timezone or calendar.local_timezone()
     first = calendar.next_slot(cron, zone, now)
     new = Schedule(
-        name,
-        cron,
-        zone,
-        os.getcwd(),
-        arguments,
-        scheduled_runs.current_settings(),
-        now,
-        now,
-        notify,
+        name=name,
+        cron=cron,
+        timezone=zone,
+        folder=os.getcwd(),
+        arguments=arguments,
+        settings=scheduled_runs.current_settings(),
+        created=now,
+        handled_until=now,
+        notify=notify,
     )
     plan = scheduled_runs.check(new, Store())
     if plan.dead_end and not plan.dead_end.waiting_may_help:
@@ -131,9 +132,8 @@ def tick(as_json: bool) -> int:
     """Start what is due, resume runs that lost their owner, and sweep. Safe at any time."""
     store = Store()
     swept = [item for item in sweep(store, Clock(), Patience()) if item.action != "spared"]
-    ticked = list(
-        ticking.tick(Schedules(), store, time.time(), lambda o: scheduled_runs.start(o, store))
-    )
+    start = partial(scheduled_runs.start, store=store)
+    ticked = list(ticking.tick(Schedules(), store, time.time(), start))
     if as_json:
         print_json({"slots": list(map(asdict, ticked)), "swept": list(map(asdict, swept))})
         return 0

@@ -51,10 +51,8 @@ def check(schedule: Schedule, store: Store) -> preparing.Plan:
 def start(order: Start, store: Store) -> None:
     """Whatever goes wrong becomes an ended run, so that it is listed and reported."""
     schedule = order.schedule
-    provider, results = (
-        "runpod",
-        Results("", notify=schedule.notify, retry_follows=order.retry_follows),
-    )
+    provider = "runpod"
+    results = Results("", notify=schedule.notify, retry_follows=order.retry_follows)
     try:
         with _surroundings_of(schedule):
             values, command = _parse(schedule)
@@ -76,9 +74,8 @@ def _parse(schedule: Schedule) -> tuple[dict[str, Any], tuple[str, ...]]:
         context = run.make_context("run", list(schedule.arguments))
     except click.ClickException as error:
         raise UsageError(error.format_message()) from None
-    return context.params | {"notify": schedule.notify or context.params["notify"]}, context.meta[
-        COMMAND
-    ]
+    notify = schedule.notify or context.params["notify"]
+    return context.params | {"notify": notify}, context.meta[COMMAND]
 
 
 @contextlib.contextmanager

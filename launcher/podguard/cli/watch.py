@@ -38,9 +38,8 @@ def watch(
             store.request_cancel(run.id, number)
             view.note(_REPLIES[len(handled)])
             handled.append(number)
-        return len(received) > len(_REPLIES) or (
-            detach and watcher.job_has_started and not received
-        )
+        may_detach = detach and watcher.job_has_started and not received
+        return may_detach or len(received) > len(_REPLIES)
 
     for note in (*notes, f"Run {run.id}."):
         view.note(note)
@@ -63,11 +62,8 @@ def _at_rest(store: Store, run: Run) -> Run:
     deadline = time.monotonic() + _TIME_TO_NOTIFY
     while True:
         run = store.find(run.id)
-        if (
-            run.state is State.ACTIVE
-            or run.announced == run.conclusion
-            or not run.spec.results.notify
-        ):
+        is_due = run.state is not State.ACTIVE and run.announced != run.conclusion
+        if not (is_due and run.spec.results.notify):
             return run
         if time.monotonic() > deadline or not ownership.has_owner(run.id):
             return run

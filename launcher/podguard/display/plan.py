@@ -9,7 +9,7 @@ from typing import IO, Any
 from podguard_entrypoint import durations, versions
 
 from ..planning.ranking import Candidate, Obstacle
-from ..plumbing.units import dollars, size
+from ..plumbing.units import counted, dollars, size
 from ..runs.preparing import Plan
 from .console import paint, table
 
@@ -20,34 +20,28 @@ def describe(plan: Plan, stream: IO[str]) -> str:
     spec, selection = plan.spec, plan.job.selection
     files = len(selection.files) + len(selection.links)
     facts = [
-        ("Provider", provider_line(plan)),
+        ("Provider", _provider_line(plan)),
         ("Image", spec.software.image),
         ("Build", _build_line(plan)),
         ("Setup", spec.task.setup),
         ("Command", shlex.join(spec.task.command)),
-        (
-            "Upload",
-            f"{files:,} file{'s' * (files != 1)}, {size(selection.size)}, from {selection.root}",
-        ),
+        ("Upload", f"{counted(files, 'file')}, {size(selection.size)}, from {selection.root}"),
         ("Left out", ", ".join(_left_out(plan)) or None),
         ("At most", _worst_case_line(plan) if plan.usable else None),
     ]
     lines = [f"{paint(name.ljust(9), 'bold', stream)} {value}" for name, value in facts if value]
     if plan.usable:
         lines += ["", offers_table(plan.usable[:_SHOWN], stream)]
-    counts = Counter(
-        c.obstacle or "further down" for c in plan.candidates[min(len(plan.usable), _SHOWN) :]
-    )
+    hidden = plan.candidates[min(len(plan.usable), _SHOWN) :]
+    counts = Counter(candidate.obstacle or "further down" for candidate in hidden)
     counts.pop(Obstacle.NOT_NAMED, None)
-    if counts:
-        lines.append(
-            paint("Others: " + ", ".join(f"{n} {why}" for why, n in counts.items()), "dim", stream)
-        )
+    if others := ", ".join(f"{number} {why}" for why, number in counts.items()):
+        lines.append(paint(f"Others: {others}", "dim", stream))
     lines += [paint(f"Warning: {warning}", "yellow", stream) for warning in plan.warnings]
     return "\n".join(lines) + "\n"
 
 
-def provider_line(plan: Plan) -> str:
+def _provider_line(plan: Plan) -> str:
     if plan.spec.endpoint.name == "sim":
         return f"SIMULATED {plan.provider_title}: no real GPU, no real money"
     return plan.provider_title
@@ -65,9 +59,8 @@ def offers_table(candidates: list[Candidate], stream: IO[str], *, verdicts: bool
         )
         for c in candidates
     ]
-    return table(
-        ("GPU", "ARCH", "VRAM", "$/H", "STOCK", "VERDICT" * verdicts), rows, stream, (2, 3)
-    )
+    headers = ("GPU", "ARCH", "VRAM", "$/H", "STOCK", "VERDICT" * verdicts)
+    return table(headers, rows, stream, right=(2, 3))
 
 
 def offer_json(candidate: Candidate) -> dict[str, Any]:

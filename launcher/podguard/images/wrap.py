@@ -65,12 +65,10 @@ def _build(client: docker.DockerClient, image: Image, build: Build, gate: str) -
     ]
     if image.config.get("Cmd"):  # setting ENTRYPOINT clears an inherited CMD
         lines.append(f"CMD {json.dumps(image.config['Cmd'])}")
+    files = {"Dockerfile": "\n".join(lines).encode(), "gate": archive.build()}
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as tar:
-        for path, content in {
-            "Dockerfile": "\n".join(lines).encode(),
-            "gate": archive.build(),
-        }.items():
+        for path, content in files.items():
             member = tarfile.TarInfo(path)
             member.size, member.mode = len(content), 0o755
             tar.addfile(member, io.BytesIO(content))

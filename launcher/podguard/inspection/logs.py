@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 
-from podguard_entrypoint import targets
+from podguard_entrypoint import targets, versions
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import Build, Driver, Gpu
 from podguard_entrypoint.report import Finding, Report, Status, conclude
@@ -55,7 +55,7 @@ def explain(log: str, model: gpus.Model | None = None) -> Report:
         "arch": gpu and gpu.arch,
         "targets": list(build.targets),
         "driver": machine.driver.version,
-        "driver_cuda": ".".join(map(str, machine.driver.cuda)) or None,
+        "driver_cuda": versions.show(machine.driver.cuda) or None,
     }
     return conclude(with_advice([finding], build, machine), details)
 
@@ -83,9 +83,8 @@ def _build(text: str) -> Build:
     version = re.search(r"torch\D{0,12}(\d\.\d+\.\d+\+(?:cu\d+|rocm[\d.]*\d))", text, re.I)
     build = (version and torch_builds.lookup(version[1], platform)) or Build(platform=platform)
     listed = re.search(_TARGET_LIST, text)
-    names = (
-        targets.parse_list(listed[1]) if listed and not listed[2] else None
-    )  # a range is no list
+    # The second group holds the "through" or "to" of a range, which is no list.
+    names = targets.parse_list(listed[1]) if listed and not listed[2] else None
     table = re.findall(r"- (\d+\.\d) which supports hardware CC", text)
     names = names or targets.parse_list(" ".join(table))
     python = re.search(r"python(3)\.?(\d{1,2})[/\\]", text, re.I)

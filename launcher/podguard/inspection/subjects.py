@@ -36,8 +36,8 @@ class Subject:
         """The targets that torch declares, or that all of the binaries' containers have."""
         if self.build.torch or self.build.targets:
             return self.build.targets
-        lists = [library.common_targets for library in self.build.libraries if library.containers]
-        return tuple(t for t in (lists[0] if lists else ()) if all(t in other for other in lists))
+        readable = (library for library in self.build.libraries if library.containers)
+        return targets.common([library.common_targets for library in readable])
 
 
 def resolve(target: str, platform: str, *, deep: bool = False) -> Subject:

@@ -34,9 +34,8 @@ class Manifest:
             raise UsageError(
                 f"{where}: not valid YAML: {getattr(error, 'problem', error)}"
             ) from None
-        if not self.documents or not all(
-            isinstance(d, dict) and "kind" in d for d in self.documents
-        ):
+        have_kinds = [isinstance(each, dict) and "kind" in each for each in self.documents]
+        if not (have_kinds and all(have_kinds)):
             raise UsageError(f"{name} is not a Kubernetes manifest: each document needs a kind")
 
     def __str__(self) -> str:

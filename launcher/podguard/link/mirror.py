@@ -77,9 +77,8 @@ class Mirror:
                 return None if page["total"] is None else entries, page["missing"]
 
     def _has(self, entry: Entry) -> bool:
-        return self._have.get(entry.name) == entry.version and os.path.lexists(
-            self._path(entry.name)
-        )
+        is_current = self._have.get(entry.name) == entry.version
+        return is_current and os.path.lexists(self._path(entry.name))
 
     def _remove(self, names: set[str]) -> None:
         """What we copied and the job has since deleted, such as old checkpoints, is no result."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,12 @@ def read(path: Path, *, lossy: bool = False) -> str:
         raise UsageError(
             f"{path}, line {line}: this is not UTF-8; save the file as UTF-8"
         ) from None
+
+
+def read_piped() -> str:
+    if sys.stdin is None:
+        raise UsageError("standard input is closed; name a file, or pipe one in")
+    return decode(sys.stdin.buffer.read(), lossy=True)
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -11,6 +11,10 @@ def size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def dollars(amount: float) -> str:
     """A few seconds of a pod cost a fraction of a cent, which should not read as free."""
     return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"

@@ -1,4 +1,4 @@
-"""Packs files for the agent, leaving out any that holds an account key."""
+"""Packs files for the agent, and finds those that hold an account key."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from pathlib import Path
 
 from podguard_entrypoint.errors import UsageError
 
+from .selection import Selection
+
 _BLOCK = 1 << 20
 
 
@@ -16,12 +18,12 @@ def holding_a_key(files: Mapping[str, Path], keys: Collection[str]) -> list[str]
     return [name for name, path in files.items() if needles and _holds(path, needles)]
 
 
-def pack(files: Mapping[str, Path], links: Mapping[str, str], archive: Path) -> None:
+def pack(selection: Selection, archive: Path) -> None:
     try:
         with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
-            for name, path in files.items():
+            for name, path in selection.files.items():
                 tar.add(path, name, recursive=False)
-            for name, target in links.items():
+            for name, target in selection.links.items():
                 link = tarfile.TarInfo(name)
                 link.type, link.linkname = tarfile.SYMTYPE, target
                 tar.addfile(link)

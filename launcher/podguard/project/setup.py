@@ -22,9 +22,9 @@ class Setup:
 
 
 def custom(command: str, files: dict[str, Path]) -> Setup | None:
-    return (
-        Setup(command, _with_includes(command, "", files), custom=True) if command.strip() else None
-    )
+    if not command.strip():
+        return None
+    return Setup(command, _with_includes(command, "", files), custom=True)
 
 
 def default(script: str | None, files: dict[str, Path]) -> Setup | None:
@@ -39,9 +39,8 @@ def default(script: str | None, files: dict[str, Path]) -> Setup | None:
                 return Setup(command, _with_includes(command, "", files))
         if lock in files and project in files:
             return _from_lock(str(folder), text.read_toml(files[lock]))
-        if project in files and (
-            setup := _from_project(str(folder), text.read_toml(files[project]))
-        ):
+        setup = project in files and _from_project(str(folder), text.read_toml(files[project]))
+        if setup:
             return setup
     return None
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.web import is_url
 
 from ..plumbing.clock import Clock, Patience
 
@@ -73,6 +74,6 @@ def connect(
 
 def _url(variable: str, default: str) -> str:
     url = (os.environ.get(variable) or default).rstrip("/")
-    if not url.startswith(("http://", "https://")):
-        raise UsageError(f"{variable} must start with https:// or http://")
+    if not is_url(url):
+        raise UsageError(f"{variable} must be a URL that starts with https:// or http://")
     return url

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from podguard_entrypoint.report import EXIT_CODES, Blame
@@ -60,3 +60,6 @@ class Conclusion:
     @classmethod
     def blaming(cls, blame: Blame, message: str) -> Conclusion:
         return cls(Outcome.INCOMPATIBLE, EXIT_CODES[blame], message)
+
+    def adding(self, sentence: str) -> Conclusion:
+        return replace(self, message=f"{self.message} {sentence}")

@@ -8,7 +8,7 @@ from podguard_entrypoint import durations
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.agent.protocol import Ending
 from podguard_entrypoint.facts import Gpu, build_from_json
-from podguard_entrypoint.report import Finding, conclude, report_from_json
+from podguard_entrypoint.report import Finding, Status, conclude, report_from_json
 from podguard_entrypoint.rules import signatures
 from podguard_entrypoint.rules.advice import with_advice
 from podguard_entrypoint.rules.machine import Machine
@@ -16,6 +16,7 @@ from podguard_entrypoint.rules.machine import Machine
 from ..images import memory
 from ..planning.decision import limit_message
 from ..planning.lessons import uuids
+from ..plumbing.units import counted
 from ..records.run import Attempt, Phase, Reason
 from .context import Context
 
@@ -54,7 +55,7 @@ def announce_pass(context: Context, document: dict[str, Any]) -> None:
     kernels = sum(f.check.startswith("smoke.") and f.status == "pass" for f in report.findings)
     gpus = ", ".join(dict.fromkeys(gpu["name"] for gpu in document["gpus"]))
     through = f" through PyTorch {document['torch']}" if document["torch"] and kernels > 1 else ""
-    proof = f"{kernels} kernel check{'s' * (kernels != 1)} on the {gpus}{through} matched the CPU"
+    proof = f"{counted(kernels, 'kernel check')} on the {gpus}{through} matched the CPU"
     text = f"The gate passed: {proof}." if kernels else "The gate could run no kernel."
     doubts = [finding for finding in report.findings if finding.status == "warn"]
     context.say("gate-passed", text, level="success" if kernels else "warning", findings=doubts)
@@ -82,9 +83,8 @@ def record_ending(context: Context, attempt: Attempt, status: dict[str, Any]) ->
             message = f"Setup was ended after {limit}, the limit that --boot-timeout sets."
             context.give_up(attempt, Reason.TIMEOUT, message, then=then)
         case ending if ending in _LIMITS:
-            context.give_up(
-                attempt, _LIMITS[ending], limit_message(_LIMITS[ending], limits), then=then
-            )
+            reason = _LIMITS[ending]
+            context.give_up(attempt, reason, limit_message(reason, limits), then=then)
         case _:
             reason = Reason.OUTBID if attempt.offer.bid else Reason.LOST
             message = "The container was stopped or restarted under the job."
@@ -104,10 +104,8 @@ def _finished(context: Context, attempt: Attempt, code: int) -> None:
     cause = signatures.cause_of_death(_last_output(context, attempt)) if code else None
     findings = []
     if cause:
-        moves = cause.blame in _MOVES_THE_JOB
-        finding = Finding(
-            cause.id, "fail" if moves else "warn", cause.cause, cause.cure, cause.blame
-        )
+        status: Status = "fail" if cause.blame in _MOVES_THE_JOB else "warn"
+        finding = Finding(cause.id, status, cause.cause, cause.cure, cause.blame)
         gate = attempt.gate or {}
         gpu = next((Gpu(g["name"], g["arch"]) for g in gate.get("gpus", ())), Gpu("", ""))
         findings = with_advice([finding], build_from_json(gate.get("_build", {})), Machine(gpu))

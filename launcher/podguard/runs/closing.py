@@ -22,9 +22,7 @@ def end(context: Context, conclusion: Conclusion) -> None:
         conclusion = Conclusion.of(Outcome.LOST, message, conclusion.exit_code)
     if run.spec.terms.volume and last and last.holds_results:
         place = f".podguard/{run.id}/job on volume {run.spec.terms.volume}"
-        conclusion = replace(
-            conclusion, message=f"{conclusion.message} The job's files are in {place}."
-        )
+        conclusion = conclusion.adding(f"The job's files are in {place}.")
     if not (last and finished and last.collected):
         try:
             if folder := copies.deliver_checkpoint(run):
@@ -44,7 +42,7 @@ def hold(context: Context, conclusion: Conclusion) -> None:
             f"`podguard attach {run.id}` takes the run up again; "
             f"`podguard cancel --discard {run.id}` deletes the pod with all on it."
         )
-        conclusion = replace(conclusion, message=f"{conclusion.message} {advice}")
+        conclusion = conclusion.adding(advice)
     else:
         run.rents_no_more = True  # whoever confirms the delete later does not expect a new pod
     _conclude(context, conclusion, State.HELD)
@@ -53,9 +51,8 @@ def hold(context: Context, conclusion: Conclusion) -> None:
 def announce(context: Context) -> None:
     """Post the report, once for each outcome that the run comes to."""
     run = context.run
-    if run.conclusion is None or run.conclusion.outcome == (
-        run.announced and run.announced.outcome
-    ):
+    told = run.announced and run.announced.outcome
+    if run.conclusion is None or run.conclusion.outcome is told:
         return
     if not post_report(run, context.clock.now()):
         context.say("notify-failed", "The --notify URL did not accept the report.", level="warning")

@@ -100,6 +100,9 @@ class Context:
         self.move(attempt, then)
         self.say(reason, message, level="warning", findings=findings)
 
+    def blame_host(self, attempt: Attempt, message: str, then: Phase = Phase.DELETING) -> None:
+        self.give_up(attempt, Reason.REJECTED, message, blame="host", then=then)
+
     def tries(self, seconds: float) -> Iterator[int]:
         return tries(seconds, self.clock, self.patience)
 

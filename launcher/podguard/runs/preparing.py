@@ -101,9 +101,7 @@ def commit(plan: Plan, store: Store, run_id: str | None = None) -> Run:
     run = Run(run_id or new_id(), plan.spec, time.time())
     try:
         Path(plan.spec.results.folder).mkdir(parents=True, exist_ok=True)
-        packing.pack(
-            plan.job.selection.files, plan.job.selection.links, run.folder / "project.tar.gz"
-        )
+        packing.pack(plan.job.selection, run.folder / "project.tar.gz")
         injection.agent_of(run)
         store.save(run)
     except BaseException as error:

@@ -7,6 +7,7 @@ from podguard_entrypoint.errors import PodguardError
 
 from ..planning import dead_ends, lessons, ranking
 from ..planning.decision import for_error
+from ..plumbing.units import counted
 from ..providers.errors import OutageError
 from ..records.conclusion import Conclusion
 from . import closing, twins
@@ -22,20 +23,16 @@ def rent(context: Context) -> None:
     try:
         offers = context.provider.offers(learnt.terms, ranking.hints(spec.wish, learnt))
     except PodguardError as error:
-        lasts = (
-            max(context.patience.outage, spec.limits.wait)
-            if isinstance(error, OutageError)
-            else None
-        )
+        is_outage = isinstance(error, OutageError)
+        lasts = max(context.patience.outage, spec.limits.wait) if is_outage else None
         return _wait_or_end(context, for_error(error), lasts)
     candidates = ranking.rank(offers, spec.wish, learnt)
     _tell_what_changed(context, candidates, learnt)
     if candidates and candidates[0].obstacle is None:
         return create(context, candidates[0], learnt.terms)
     dead_end = dead_ends.explain(candidates, spec.wish, learnt)
-    return _wait_or_end(
-        context, dead_end.conclusion, spec.limits.wait if dead_end.waiting_may_help else None
-    )
+    wait = spec.limits.wait if dead_end.waiting_may_help else None
+    return _wait_or_end(context, dead_end.conclusion, wait)
 
 
 def _tell_what_changed(
@@ -46,7 +43,7 @@ def _tell_what_changed(
     unfit = [c.offer for c in candidates if c.obstacle is ranking.Obstacle.BUILD]
     if last and last.blame == "gpu" and unfit:
         archs = ", ".join(targets.ordered(offer.arch or "unknown" for offer in unfit))
-        text = f"Dropped {len(unfit)} offer{'s' * (len(unfit) != 1)} that would fail too ({archs})."
+        text = f"Dropped {counted(len(unfit), 'offer')} that would fail too ({archs})."
         context.say("replanned", text)
     elif last and last.blame == "driver":
         text = f"Asking for a host whose driver has CUDA {versions.show(learnt.min_cuda)} or later."

@@ -14,9 +14,8 @@ def expected_software(image: ImageFacts, job: Job) -> Software:
     build, basis, source, may_change = image.build, image.basis, image.source, False
     if job.setup:
         installed = Build() if job.setup.fresh_environment else build
-        pinned = pins.pinned_build(
-            job.setup.requirements, installed, f"linux-{image.cpu or 'x86_64'}"
-        )
+        platform = f"linux-{image.cpu or 'x86_64'}"
+        pinned = pins.pinned_build(job.setup.requirements, installed, platform)
         # Unless it is pinned to the image's, any package may bring a torch of its own.
         if pinned is not None or job.setup.custom or "torch==" not in job.setup.requirements:
             basis = "guessed"

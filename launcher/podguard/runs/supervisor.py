@@ -46,12 +46,8 @@ def _own(store: Store, run_id: str, clock: Clock, patience: Patience) -> bool:
         context = Context(run, store, provider, clock, patience)
         _drive(context)
         closing.announce(context)
-        give_up_at = clock.awake() + patience.offline
-        while (
-            run.state is State.ENDED and twins.are_possible(context) and clock.awake() < give_up_at
-        ):
-            twins.delete_any(context)
-            clock.sleep(patience.provider_poll)
+        if run.state is State.ENDED:
+            twins.outwait(context)
         return True
 
 
@@ -92,11 +88,8 @@ def _wind_down(context: Context, error: Exception) -> None:
     """A defect of ours must not leave a pod billing."""
     run, attempt = context.run, context.run.current
     message = f"podguard failed ({error!r}); the details are in {run.folder / 'supervisor.log'}."
-    if (
-        attempt
-        and attempt.pod
-        and attempt.phase not in (Phase.STOPPING, Phase.STOPPED, Phase.DELETING)
-    ):
+    is_leaving = attempt and attempt.phase in (Phase.STOPPING, Phase.STOPPED, Phase.DELETING)
+    if attempt and attempt.pod and not is_leaving:
         context.say("crashed", message, level="warning")
         attempt.may_revive, run.rents_no_more = False, True
         attempt.message = attempt.message or message

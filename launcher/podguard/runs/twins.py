@@ -8,8 +8,12 @@ from ..providers.errors import ProviderError
 from .context import Context
 
 
-def are_possible(context: Context) -> bool:
-    return any(attempt.twin_until is not None for attempt in context.run.attempts)
+def outwait(context: Context) -> None:
+    """Stay after the run's end for as long as a twin may still turn up."""
+    for _ in context.tries(context.patience.offline):
+        delete_any(context)
+        if all(attempt.twin_until is None for attempt in context.run.attempts):
+            return
 
 
 def delete_any(context: Context) -> None:

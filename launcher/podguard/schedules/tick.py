@@ -44,14 +44,8 @@ def tick(
             if schedule.tries and store.get(schedule.tries[-1]) is None:
                 earlier = filter(None, map(store.get, schedule.tries[:-1]))
                 spent = sum(run.cost(now) for run in earlier)
-                start(
-                    Start(
-                        schedule,
-                        schedule.tries[-1],
-                        spent,
-                        len(schedule.tries) <= len(RETRY_PAUSES),
-                    )
-                )
+                retry_follows = len(schedule.tries) <= len(RETRY_PAUSES)
+                start(Start(schedule, schedule.tries[-1], spent, retry_follows))
                 action = action or "started"
             if action:
                 yield Ticked(schedule.name, action, schedule.tries[-1])

@@ -183,22 +183,20 @@ def _create_body(request: PodRequest) -> dict[str, Any]:
     else:
         size = max(terms.disk_gb, _SMALLEST_VOLUME_GB)
         mounts = {"persistent": {"size": size, "path": terms.volume_path}}
+    required = {
+        "name": request.name,
+        "image": request.image,
+        "gpu": gpu,
+        "cloud": terms.cloud.upper(),
+        "disk": terms.disk_gb,
+        "mounts": mounts,
+        "ports": [f"{request.port}/http"],
+        "env": request.env | {"RUNPOD_POD_USER": "0"},  # the volume belongs to root
+        "entrypoint": list(request.command[:1]),
+        "cmd": list(request.command[1:]),
+    }
     optional = {"dataCenterIds": list(terms.regions), "registry": terms.registry_auth}
-    return (
-        {
-            "name": request.name,
-            "image": request.image,
-            "gpu": gpu,
-            "cloud": terms.cloud.upper(),
-            "disk": terms.disk_gb,
-            "mounts": mounts,
-            "ports": [f"{request.port}/http"],
-            "env": request.env | {"RUNPOD_POD_USER": "0"},  # the volume belongs to root
-            "entrypoint": list(request.command[:1]),
-            "cmd": list(request.command[1:]),
-        }
-        | {name: value for name, value in optional.items() if value}
-    )
+    return required | {name: value for name, value in optional.items() if value}
 
 
 def _is_absent(answer: Answer) -> bool:

@@ -44,9 +44,7 @@ class VastApi(Api):
         """Vast.ai publishes no current limits, so all runs slow down when one is told to."""
         if answer.status != 429:
             return
-        wait = seconds_in(
-            headers.get("Retry-After"), _LONGEST_DOCUMENTED_GAP * self._patience.retry
-        )
         if "search_quota_exceeded" in answer.detail:
             raise RefusedError("this Vast.ai account has used up its searches until midnight UTC")
-        limit.pause(wait)
+        usual = _LONGEST_DOCUMENTED_GAP * self._patience.retry
+        limit.pause(seconds_in(headers.get("Retry-After"), usual))

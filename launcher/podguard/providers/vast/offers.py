@@ -86,9 +86,8 @@ def _arch(row: dict[str, Any]) -> str | None:
 
 
 def _driver_level(row: dict[str, Any]) -> versions.Version:
-    stated = (
-        [(*versions.parse(str(row["cuda_max_good"])), 0)[:2]] if row.get("cuda_max_good") else []
-    )
+    level = versions.parse(str(row.get("cuda_max_good") or ""))
+    stated = [(*level, 0)[:2]] if level else []
     with contextlib.suppress(UsageError):
         stated.append(cuda.parse_driver(str(row.get("driver_version"))).cuda)
     return min(stated, default=())

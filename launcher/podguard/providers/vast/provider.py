@@ -105,9 +105,8 @@ class Vast(Provider):
 
     def logs(self, pod: str) -> str:
         path = f"/api/v0/instances/request_logs/{pod}/"
-        url = self._api.call("PUT", path, {"tail": "200"}, priority=Priority.POLL).body.get(
-            "result_url"
-        )
+        answer = self._api.call("PUT", path, {"tail": "200"}, priority=Priority.POLL)
+        url = answer.body.get("result_url")
         return self._api.download_log(url) if url else ""
 
     def stop(self, pod: str) -> None:

@@ -71,9 +71,8 @@ class _BootWatch:
             self._next_look = context.clock.awake() + self._pause
         if attempt.phase is Phase.BOOTING and _is_overdue(context, attempt):
             limit = durations.show(context.run.spec.limits.boot_timeout)
-            self._blame_host(
-                f"The pod did not start in {limit}, the limit that --boot-timeout sets."
-            )
+            message = f"The pod did not start in {limit}, the limit that --boot-timeout sets."
+            context.blame_host(attempt, message)
 
     def _ask_provider(self) -> None:
         context, attempt = self._context, self._attempt
@@ -98,25 +97,18 @@ class _BootWatch:
         if finding := diagnose(log):
             needed = re.search(r"unsatisfied condition: cuda>=([\d.]+)", log)
             attempt.needed_cuda = versions.parse(needed[1]) if needed else ()
-            self._reject(finding)
+            reason, blame = Reason.REJECTED, finding.blame
+            context.give_up(attempt, reason, finding.message, blame=blame, findings=[finding])
         elif pod.state is PodState.STOPPED and attempt.offer.bid:
             context.give_up(attempt, Reason.OUTBID, "The pod was outbid while it was starting.")
         elif pod.state in (PodState.STOPPED, PodState.FAILED):
-            self._blame_host(f"The pod {pod.state} before its container had answered.")
+            context.blame_host(attempt, f"The pod {pod.state} before its container had answered.")
         elif self._starts >= _RESTART_LOOP:
-            self._blame_host("The container keeps restarting.")
+            context.blame_host(attempt, "The container keeps restarting.")
         elif is_up:
             self._up_since = self._up_since or context.clock.awake()
             if context.clock.awake() - self._up_since >= context.patience.port:
-                self._blame_host("The container runs, but its port never answers.")
-
-    def _blame_host(self, message: str) -> None:
-        self._context.give_up(self._attempt, Reason.REJECTED, message, blame="host")
-
-    def _reject(self, finding: Finding) -> None:
-        self._context.give_up(
-            self._attempt, Reason.REJECTED, finding.message, blame=finding.blame, findings=[finding]
-        )
+                context.blame_host(attempt, "The container runs, but its port never answers.")
 
 
 def diagnose(log: str) -> Finding | None:

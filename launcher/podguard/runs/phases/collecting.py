@@ -9,7 +9,7 @@ from podguard_entrypoint import durations
 from ...link.channel import AgentError, Channel, UnreachableError
 from ...link.copies import Copies
 from ...link.mirror import Synced
-from ...plumbing.units import size
+from ...plumbing.units import counted, size
 from ...records.run import Attempt, Phase, Reason
 from ..context import Context
 from .silence import Silence
@@ -73,20 +73,15 @@ def _collected(context: Context, attempt: Attempt, synced: Synced) -> None:
     run = context.run
     failed = attempt.reason is Reason.FINISHED and attempt.job_exit_code
     attempt.collected = True
-    context.move(
-        attempt, Phase.KEEPING if failed and run.spec.limits.keep_on_failure else Phase.DELETING
-    )
+    is_kept = failed and run.spec.limits.keep_on_failure
+    context.move(attempt, Phase.KEEPING if is_kept else Phase.DELETING)
     for pattern in synced.unmatched:
         text = (
             f"--collect {pattern} matched nothing, so all that the job changed counts as results."
         )
         context.say("unmatched", text, level="warning")
-    files = f"{synced.files:,} file{'s' * (synced.files != 1)} ({size(synced.size)})"
-    text = (
-        f"Collected {files} into {run.results_folder}."
-        if synced.files
-        else "The job left no files."
-    )
-    context.say("collected", text)
+    files = f"{counted(synced.files, 'file')} ({size(synced.size)})"
+    text = f"Collected {files} into {run.results_folder}."
+    context.say("collected", text if synced.files else "The job left no files.")
     with contextlib.suppress(UnreachableError):
         Channel(run, attempt).call("release")

@@ -39,9 +39,8 @@ class Silence:
             self._warned = True
             context.say("unreachable", f"The pod does not answer ({cause}).", level="warning")
         if clock.awake() >= self._next_look:
-            self._next_look = clock.awake() + min(
-                patience.retry + waited / 2, patience.provider_poll
-            )
+            pause = min(patience.retry + waited / 2, patience.provider_poll)
+            self._next_look = clock.awake() + pause
             self._ask_provider(waited)
         clock.sleep(min(0.05 + waited / 10, 2))
 
@@ -93,9 +92,7 @@ class Silence:
         stop = context.reason_to_stop(attempt)
         if not attempt.job_started:
             if waited >= patience.port or pod.state is PodState.FAILED:
-                context.give_up(
-                    attempt, Reason.REJECTED, "The pod stopped answering.", blame="host"
-                )
+                context.blame_host(attempt, "The pod stopped answering.")
         elif stop and waited >= patience.provider_poll:
             context.give_up(attempt, *stop, then=Phase.STOPPING)
         elif waited >= patience.silence and (attempt.reason or context.run.spec.may_start_over):

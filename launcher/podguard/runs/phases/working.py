@@ -41,8 +41,7 @@ def work(context: Context, attempt: Attempt) -> None:
                 silence.endure(error)
     except AgentError as error:
         then = Phase.STOPPING if attempt.holds_results else Phase.DELETING
-        message = f"The pod's agent failed: {error}."
-        context.give_up(attempt, Reason.REJECTED, message, blame="host", then=then)
+        context.blame_host(attempt, f"The pod's agent failed: {error}.", then)
     finally:
         worker.copies.stop()
 
@@ -84,9 +83,7 @@ class _Worker:
         elif stop := context.reason_to_stop(attempt):
             self._end_early(*stop)
         elif not attempt.job_started and status["boots"] > _MAX_RESTARTS:
-            context.give_up(
-                attempt, Reason.REJECTED, "The container keeps restarting.", blame="host"
-            )
+            context.blame_host(attempt, "The container keeps restarting.")
         else:
             self._advance(status)
         self._has_acted = True
@@ -164,7 +161,6 @@ class _Worker:
             self._asked_to_end = self._asked_to_end or context.clock.awake()
             context.doing(f"Waiting up to {durations.show(GRACE)} for the job to end")
         elif context.clock.awake() - (self._asked_to_end or 0) > GRACE + context.patience.port:
-            context.give_up(
-                attempt, reason, f"{message} It cannot be killed.", then=Phase.COLLECTING
-            )
+            message += " It cannot be killed."
+            context.give_up(attempt, reason, message, then=Phase.COLLECTING)
         return None
