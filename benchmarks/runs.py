@@ -94,14 +94,14 @@ def latencies():
 def heavy_job():
     write({"job.py": HEAVY_JOB})
     peaks = {"podguard run": 0, "supervisor": 0, "agent": 0}
-    with cloud(), open("../output", "w+") as output:
+    with cloud() as world, open("../output", "w+") as output:
         began = time.monotonic()
         process = subprocess.Popen(
             [*PODGUARD, "run", "job.py"], stdout=output, stderr=subprocess.DEVNULL
         )
         while process.poll() is None:
             time.sleep(0.1)
-            for name, mib in peak_memory(process.pid):
+            for name, mib in peak_memory(process.pid, world):
                 peaks[name] = max(peaks[name], mib)
         seconds = time.monotonic() - began
         output.seek(0)
@@ -123,14 +123,16 @@ def heavy_job():
     )
 
 
-def peak_memory(command):
+def peak_memory(command, world):
+    """Yield the role and the peak in MiB of each process of this run, and of no other."""
+    home = f"PODGUARD_HOME={os.environ['PODGUARD_HOME']}\0"
     for folder in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, TypeError):
-            words = (folder / "cmdline").read_text()
+        with contextlib.suppress(OSError, TypeError, UnicodeError):
+            words, env = (folder / "cmdline").read_text(), (folder / "environ").read_text()
             roles = {
                 "podguard run": folder.name == str(command),
-                "supervisor": "runs.supervisor" in words,
-                "agent": words.endswith("agent.pyz\0"),
+                "supervisor": "runs.supervisor" in words and home in env,
+                "agent": words.endswith("agent.pyz\0") and str(world.root) in words,
             }
             peak = int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) / 1024
             yield from ((name, peak) for name, is_it in roles.items() if is_it)

@@ -16,6 +16,8 @@ import referencing
 import podguard as package
 from podguard.images import label, memory
 from podguard.images.source import Image
+from podguard.records.conclusion import _EXIT_CODES as EXIT_CODES
+from podguard.records.conclusion import Outcome
 from podguard.records.store import Store
 from podguard.schedules.store import Schedules
 from podguard.sim import scenario
@@ -91,6 +93,15 @@ def test_the_manuals_links_lead_somewhere(page):
         assert anchor in [
             re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
         ]
+
+
+def test_the_manual_gives_every_outcome_its_exit_code():
+    table = (ROOT / "docs/exit-codes-and-json.md").read_text().partition("`outcome` of a run")[2]
+    rows = re.findall(r"^\| (`.+) \| (.+) \|$", table, re.M)
+    exits = {name: codes for names, codes in rows for name in re.findall(r"`(.+?)`", names)}
+    assert set(exits) == {"running", *Outcome}
+    for outcome, code in EXIT_CODES.items():
+        assert str(code) in re.findall(r"\d+", exits[outcome]), outcome
 
 
 def test_the_manual_lists_every_fault_of_the_simulator():

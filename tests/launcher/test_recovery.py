@@ -12,6 +12,7 @@ import urllib3
 
 from podguard.records.store import Store
 from podguard.sim.scenario import Fault, Gpu, Host, Image, Volume
+from podguard.sim.world import ACCOUNT_KEY
 from tests.support import eventually, run, write
 from tests.support.rentals import (
     A40,
@@ -279,6 +280,8 @@ def test_detach_ps_logs_exec_and_cancel(cloud):
     )
     assert (done.returncode, done.stdout, done.stderr) == (4, "job.py\npartial\nin", "s\n")
     assert podguard("exec", "-t", run_id, "test", "-t", "1").returncode == 0
+    refused = podguard("exec", run_id, "touch", ACCOUNT_KEY)
+    assert (refused.returncode, "account key" in refused.stderr) == (2, True)
     assert podguard_json("cancel", run_id)["outcome"] == "cancelled"
     assert (podguard_json("ps")["runs"], results()) == ([], {"partial": b"x"})
     assert podguard("logs", "-f", run_id).stdout == "ready\n"
@@ -353,8 +356,12 @@ def test_a_key_that_never_saw_the_pod_cannot_confirm_that_it_is_gone(cloud, serv
     stored.spec = replace(stored.spec, endpoint=replace(real, url=other_account))
     store.save(stored)
     Path("../go").touch()
-    done = podguard("attach", run_id, env={"RUNPOD_API_KEY": "another-accounts-key"})
+    other_key = {"RUNPOD_API_KEY": "another-accounts-key"}
+    done = podguard("attach", run_id, env=other_key)
     assert (done.returncode, "another key" in done.stderr) == (88, True)
+    os.kill(supervisor_of(run_id), signal.SIGKILL)  # or it would go on trying beside the sweep
+    swept = podguard_json("sweep", env=other_key)["actions"][0]
+    assert (swept["action"], "another key" in swept["message"]) == ("failed", True)
     assert only_pod(simulator).state == "running"
     stored = store.find(run_id)
     stored.spec = replace(stored.spec, endpoint=real)

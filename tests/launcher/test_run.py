@@ -15,7 +15,7 @@ import torch
 
 from podguard.sim.scenario import Fault, Gpu, Host, Image, Volume
 from podguard.sim.world import ACCOUNT_KEY
-from tests.support import ROOT, write
+from tests.support import ROOT, eventually, write
 from tests.support.rentals import (
     A40,
     BLACKWELL,
@@ -25,6 +25,7 @@ from tests.support.rentals import (
     results,
     run_job,
     start_job,
+    supervisor_of,
 )
 
 OLD_TORCH = (Image(torch="2.4.1+cu124"),)
@@ -185,6 +186,39 @@ def test_ctrl_c_signals_the_job_and_collects_what_there_is(cloud):
     process.send_signal(signal.SIGINT)
     process.communicate()
     assert (process.returncode, results()) == (130, {"f": b"x"})
+
+
+def test_a_second_ctrl_c_kills_a_job_that_ignores_the_first(cloud):
+    cloud()
+    source = """if 1:
+        import signal, time
+        signal.signal(signal.SIGINT, lambda *_: print("ignored"))
+        open("f", "w").close()
+        print("ready")
+        time.sleep(25)
+        print("survived")"""
+    process, _ = start_job(source)
+    process.send_signal(signal.SIGINT)
+    assert process.stdout.readline() == "ignored\n"
+    process.send_signal(signal.SIGINT)
+    assert (process.communicate()[0], process.returncode, results()) == ("", 130, {"f": b""})
+
+
+def test_a_third_ctrl_c_stops_watching_and_the_pod_is_deleted_all_the_same(cloud):
+    simulator = cloud()
+    process, run_id = start_job("import time; print('ready'); time.sleep(600)")
+    supervisor = supervisor_of(run_id)
+    os.kill(supervisor, signal.SIGSTOP)  # so that the run outlasts the command
+    try:
+        for reply in ("Ending the job", "Killing the job"):
+            process.send_signal(signal.SIGINT)
+            next(line for line in process.stderr if reply in line)
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+        assert (process.returncode, len(simulator.world.living)) == (130, 1)
+    finally:
+        os.kill(supervisor, signal.SIGCONT)
+    eventually(lambda: not simulator.world.living)
 
 
 def test_a_command_without_a_script_on_a_network_volume(cloud):

@@ -5,6 +5,7 @@ import os
 from podguard.providers.base import PodState
 from podguard_entrypoint.agent import protocol
 
+LOG_LINE = "podguard-was-here"
 OWN_POD = (
     "import os, sys; sys.path[0] = 'attempt-{}/agent.pyz'; "
     "from podguard_entrypoint import own_pod; own_pod.recognise(os.environ).{}()"
@@ -27,8 +28,8 @@ def a_running_container_can_be_told_from_a_pull(pod):
 
 
 def the_key_can_read_the_pods_log(pod):
-    pod.shell("echo podguard-was-here >/proc/$PPID/fd/1")
-    return pod.soon(lambda: pod.provider.logs(pod.id).strip())
+    pod.shell(f"echo {LOG_LINE} >>/proc/$PPID/fd/1")
+    return pod.soon(lambda: LOG_LINE in pod.provider.logs(pod.id))
 
 
 def the_balance_can_be_read(pod):
@@ -55,6 +56,10 @@ def a_container_that_exits_is_restarted_and_keeps_its_volume(pod):
 def the_pods_key_can_stop_it(pod):
     pod.shell(f'python3 -c "{OWN_POD.format(pod.attempt.number, "stop")}"', may_be_cut_off=True)
     return pod.reaches(PodState.STOPPED)
+
+
+def the_log_of_a_stopped_pod_can_be_read(pod):
+    return pod.soon(lambda: LOG_LINE in pod.provider.logs(pod.id), pod.patience.log)
 
 
 def a_stopped_pod_starts_again_with_its_volume(pod):

@@ -1,0 +1,40 @@
+"""The launcher's packages import downwards only, in the order that the manual gives."""
+
+import ast
+import re
+
+from tests.support import ROOT
+
+PACKAGE = ROOT / "launcher" / "podguard"
+STARTS_THE_SIMULATOR = ("providers/__init__.py", "sim")
+
+
+def layers():
+    """Map each package to its row in the manual's table, counted from the top."""
+    table = (ROOT / "docs/architecture.md").read_text().partition("| `launcher/podguard` |")[2]
+    rows = re.findall(r"^\| (`.+?`) \|", table.partition("\n\n")[0], re.M)
+    names = [re.findall(r"`(\w+)(?:\.py)?`", row) for row in rows]
+    return {name: depth for depth, row in enumerate(names) for name in row}
+
+
+def imported_by(path):
+    parts = path.relative_to(PACKAGE).parts
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            yield from (name.partition(".")[0] for name in names)
+
+
+def test_the_manual_names_every_package():
+    assert set(layers()) == {path.stem for path in PACKAGE.glob("[a-z]*")} - {"py"}
+
+
+def test_no_package_imports_one_above_or_beside_it():
+    depth = layers()
+    upwards = {
+        (path.relative_to(PACKAGE).as_posix(), target)
+        for path in PACKAGE.glob("*/**/*.py")
+        for target in imported_by(path)
+        if depth[target] <= depth[path.relative_to(PACKAGE).parts[0]]
+    }
+    assert upwards == {STARTS_THE_SIMULATOR}
