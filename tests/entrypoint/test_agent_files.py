@@ -46,7 +46,8 @@ def test_a_file_replaces_a_link_and_is_not_written_through_it():
     uploads.unpack(
         archive_of(("f", tarfile.SYMTYPE, "../escaped"), ("f", tarfile.REGTYPE, "")), "job"
     )
-    assert (Path("escaped").exists(), Path("job/f").is_symlink()) == (False, False)
+    assert not Path("escaped").exists()
+    assert not Path("job/f").is_symlink()
 
 
 def test_a_piece_may_come_twice_but_never_after_a_gap():
@@ -107,7 +108,5 @@ def test_a_file_that_was_cut_short_is_not_taken(name):
 def test_an_open_log_beside_a_checkpoint_does_not_hold_it_up():
     write({"checkpoint/state": "whole"})
     with open("checkpoint/train.log", "w"):
-        assert [entry.name for entry in Snapshots("staging").take("checkpoint")] == [
-            "state",
-            "train.log",
-        ]
+        names = [entry.name for entry in Snapshots("staging").take("checkpoint")]
+        assert names == ["state", "train.log"]

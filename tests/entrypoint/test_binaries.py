@@ -196,9 +196,8 @@ def test_every_truncation_could_not_be_read(sample):
 )
 def test_containers_are_never_merged(lists):
     library = read(binaries.cuda_library(*map(" ".join, lists)))
-    assert {frozenset(names): n for names, n in library.containers} == Counter(
-        map(frozenset, lists)
-    )
+    found = {frozenset(names): n for names, n in library.containers}
+    assert found == Counter(map(frozenset, lists))
 
 
 @pytest.mark.parametrize("sample", SAMPLES)

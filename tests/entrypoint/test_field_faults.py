@@ -49,14 +49,13 @@ def advice(workspace, gpus=1):
 )
 def test_a_faulty_host_is_blamed(fault, word):
     verdict = gate("--python", environment("env", {}), env={**card(fault=fault, count=2), **RENTED})
-    assert (verdict.exit_code, word in verdict.text) == (82, True), verdict
+    assert verdict.exit_code == 82, verdict
+    assert word in verdict.text
 
 
 def test_fewer_gpus_than_were_rented():
-    assert (
-        "2 GPUs were rented"
-        in gate("--python", environment("env", {}), env={**card(), **RENTED}).text
-    )
+    verdict = gate("--python", environment("env", {}), env={**card(), **RENTED})
+    assert "2 GPUs were rented" in verdict.text
 
 
 def test_the_driver_floor_comes_from_the_installed_torch():
@@ -76,11 +75,10 @@ def test_a_binary_on_the_volume_was_built_for_another_card():
     write({"volume/llama-cli": binaries.cuda_library("sm_75")})
     Path("volume/llama-cli").chmod(0o755)
     as_command = gate("--", "volume/llama-cli", env=card(80))
-    assert (as_command.exit_code, "arch=compute_80,code=sm_80" in as_command.text) == (80, True)
-    assert (
-        gate("--python", environment("env", {}), "--require", "./volume", env=card(80)).exit_code
-        == 80
-    )
+    assert as_command.exit_code == 80
+    assert "arch=compute_80,code=sm_80" in as_command.text
+    verdict = gate("--python", environment("env", {}), "--require", "./volume", env=card(80))
+    assert verdict.exit_code == 80
 
 
 def test_triton_is_tested_for_a_job_that_uses_it():
@@ -92,10 +90,8 @@ def test_triton_is_tested_for_a_job_that_uses_it():
 def test_ptx_that_is_too_new_blames_the_driver_and_not_the_model():
     """tenferro-rs 1404."""
     error = "the provided PTX was compiled with an unsupported toolchain"
-    assert (
-        smoke_report("nvrtc", "error", error, Needs(features=frozenset({"nvrtc"}))).blame
-        == "driver"
-    )
+    report = smoke_report("nvrtc", "error", error, Needs(features=frozenset({"nvrtc"})))
+    assert report.blame == "driver"
     assert smoke_report("nvrtc", "error", error).verdict == "warn"
 
 
@@ -111,14 +107,16 @@ def test_a_hanging_all_reduce_names_its_cure():
     """one-click-llms 15."""
     env = {**card(fault="nccl-hang", count=2), "PODGUARD_STEP_TIMEOUT": "30s"}
     verdict = gate("--python", parts.cuda_python(), env=env)
-    assert (verdict.exit_code, "Set NCCL_P2P_DISABLE=1" in verdict.text) == (82, True), verdict
+    assert verdict.exit_code == 82, verdict
+    assert "Set NCCL_P2P_DISABLE=1" in verdict.text
 
 
 def test_a_compat_library_on_a_geforce_is_named():
     """vllm 4940."""
     driver = Driver((12, 4), "525.147.05", "/usr/local/cuda/compat/libcuda.so.550")
     report = host_report(error=804, driver=driver)
-    assert (report.blame, "/compat/" in report.findings[0].found) == ("driver", True)
+    assert report.blame == "driver"
+    assert "/compat/" in report.findings[0].found
     assert host_report(error=803, driver=driver).blame == "config"
     assert host_report(error=803).blame == "host"
 

@@ -37,9 +37,7 @@ def test_real_cuda_torch_on_the_stand_in(options, arguments, exit_code):
         "--python", parts.cuda_python(), *arguments.split(), before=parts.standin(*options.split())
     )
     assert verdict.exit_code == exit_code, verdict
-    assert not [
-        finding for finding in verdict.with_status("warn") if finding["check"] != "workspace"
-    ]
+    assert {finding["check"] for finding in verdict.with_status("warn")} <= {"workspace"}
 
 
 @pytest.mark.heavy
@@ -49,9 +47,8 @@ def test_a_healthy_stock_install_passes_every_kernel_on_every_gpu():
         "--python", parts.cuda_python(), env=card(90, "NVIDIA H100", count=2, targets=targets)
     )
     steps = "elementwise matmul fp16 bf16 convolution attention nvrtc nms peer_copy all_reduce"
-    assert {f"smoke.{step}" for step in steps.split()} <= {
-        f["check"] for f in verdict.with_status("pass")
-    }
+    passed = {finding["check"] for finding in verdict.with_status("pass")}
+    assert {f"smoke.{step}" for step in steps.split()} <= passed
     assert verdict.exit_code == 0
 
 
@@ -107,9 +104,8 @@ def test_an_extension_counts_if_the_job_imports_it(script, verdict):
         }
     )
     python = environment("env", {**MODERN, **OLD_VISION})
-    assert (
-        gate("--static", "--", python, "job.py", env=card(**BLACKWELL)).json["verdict"] == verdict
-    )
+    outcome = gate("--static", "--", python, "job.py", env=card(**BLACKWELL))
+    assert outcome.json["verdict"] == verdict
 
 
 def test_require_knows_a_library_by_its_distributions_names():
@@ -140,10 +136,8 @@ def test_a_rocm_torch_is_read_from_its_bundles():
         "env", {**torch_files("2.9.0+rocm6.4", ""), "torch/lib/libtorch_hip.so": library}
     )
     assert gate("--python", python, "--expect-gpu", "MI300X").exit_code == 0
-    assert (
-        "HSA_OVERRIDE_GFX_VERSION=10.3.0"
-        in gate("--python", python, "--expect-gpu", "RX 6700 XT").text
-    )
+    verdict = gate("--python", python, "--expect-gpu", "RX 6700 XT")
+    assert "HSA_OVERRIDE_GFX_VERSION=10.3.0" in verdict.text
 
 
 @pytest.mark.parametrize(
@@ -161,7 +155,8 @@ def test_a_crash_or_hang_is_a_finding_and_leaves_no_process(body, exit_code, wor
     )
     python = environment("env", {**torch_files(), "torch/__init__.py": spawn + body})
     verdict = gate("--python", python, env={**card(), "PODGUARD_STEP_TIMEOUT": "6s"})
-    assert (verdict.exit_code, word in verdict.text) == (exit_code, True), verdict
+    assert verdict.exit_code == exit_code, verdict
+    assert word in verdict.text
     pids = Path("pids").read_text().split()
     assert len(pids) == (2 if exit_code == 82 else 1), "a host is tried twice, and only a host"
     eventually(lambda: not any(map(is_alive, pids)))
@@ -172,23 +167,20 @@ def test_a_crash_or_hang_is_a_finding_and_leaves_no_process(body, exit_code, wor
     [("true", 0), ("exit 3", 84), ("echo no kernel image is available; exit 1", 80)],
 )
 def test_the_users_own_smoke_command(command, exit_code):
-    assert (
-        gate("--python", environment("env", {}), "--smoke", command, env=card()).exit_code
-        == exit_code
-    )
+    verdict = gate("--python", environment("env", {}), "--smoke", command, env=card())
+    assert verdict.exit_code == exit_code
 
 
 def test_hidden_gpus_are_the_settings_fault():
     env = {**card(), "CUDA_VISIBLE_DEVICES": ""}
     verdict = gate("--python", environment("env", torch_files()), env=env)
-    assert (verdict.exit_code, "CUDA_VISIBLE_DEVICES" in verdict.text) == (84, True)
+    assert verdict.exit_code == 84
+    assert "CUDA_VISIBLE_DEVICES" in verdict.text
 
 
 def test_a_cpu_only_torch_is_the_images_fault():
-    assert (
-        gate("--python", environment("env", torch_files("2.13.0+cpu", "")), env=card()).exit_code
-        == 83
-    )
+    verdict = gate("--python", environment("env", torch_files("2.13.0+cpu", "")), env=card())
+    assert verdict.exit_code == 83
 
 
 @pytest.mark.parametrize(
@@ -216,7 +208,8 @@ def test_where_the_python_is_uncertain_the_gpu_is_still_proved():
     python = environment("env", torch_files())
     command = (python, *ENTRYPOINT[1:], "--smoke", "exit 1", "--", "sh", "-lc", "true")
     done = run(*command, env=card(**BLACKWELL))
-    assert (done.returncode, "through the driver matched" in done.stderr) == (84, True)
+    assert done.returncode == 84
+    assert "through the driver matched" in done.stderr
 
 
 def test_a_spare_card_refuses_no_machine_of_ones_own(monkeypatch):
@@ -237,10 +230,8 @@ def test_a_native_program_needs_the_driver_of_the_cuda_that_it_links_to():
     parts.nvcc("kernel.o", "-c", "-Xcompiler=-fPIC", "-gencode=arch=compute_86,code=sm_86")
     run("g++", "-shared", "kernel.o", runtime, "-o", "libkernel.so")
     arguments = ("--python", environment("env", {}), "--static", "--require", "./libkernel.so")
-    assert [gate(*arguments, env=card(cuda=level)).exit_code for level in ("13.0", "12.8")] == [
-        0,
-        81,
-    ]
+    exit_codes = [gate(*arguments, env=card(cuda=level)).exit_code for level in ("13.0", "12.8")]
+    assert exit_codes == [0, 81]
 
 
 @pytest.mark.heavy

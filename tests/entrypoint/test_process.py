@@ -102,7 +102,8 @@ def test_a_signal_ends_the_gate_and_its_children(number, exit_code):
     with subprocess.Popen([*ENTRYPOINT, "--python", str(python), "--", "touch", "ran"]) as process:
         child = eventually(lambda: Path("pid").exists() and Path("pid").read_text())
         process.send_signal(number)
-    assert (process.returncode, Path("ran").exists()) == (exit_code, False)
+    assert process.returncode == exit_code
+    assert not Path("ran").exists()
     eventually(lambda: not is_alive(child))
 
 
@@ -140,7 +141,5 @@ def test_the_single_file_is_reproducible_and_needs_nothing_else():
     assert archive.build.__wrapped__() == archive.build()
     without_source = {"PYTHONPATH": os.environ["PYTHONPATH"].replace("entrypoint:", "nowhere:")}
     done = run(os.environ["PODGUARD_PYTHON"], "gate.pyz", "--", "echo", "ran", env=without_source)
-    assert (done.stdout, "Verdict: PASS" in done.stderr or "Verdict: WARN" in done.stderr) == (
-        "ran\n",
-        True,
-    )
+    assert done.stdout == "ran\n"
+    assert "Verdict: PASS" in done.stderr or "Verdict: WARN" in done.stderr

@@ -102,10 +102,8 @@ def test_extensions_are_read_even_when_too_large_for_memory(registry):
     large = binaries.elf({".data": bytes(20 << 20), ".nv_fatbin": binaries.container("sm_80") * 3})
     files = {"flash/_C.so": large, **NEW, "torchvision/_C.so": binaries.cuda_library("sm_90")}
     libraries = learn(registry.push("extensions:1", [layer(files)]), deep=True).build.libraries
-    assert [(lib.package, lib.containers) for lib in libraries] == [
-        ("flash", ((("sm_80",), 3),)),
-        ("torchvision", ((("sm_90",), 1),)),
-    ]
+    found = [(lib.package, lib.containers) for lib in libraries]
+    assert found == [("flash", ((("sm_80",), 3),)), ("torchvision", ((("sm_90",), 1),))]
 
 
 def test_a_corrupt_layer_is_an_error_and_not_an_empty_image(registry):
@@ -158,11 +156,9 @@ def test_a_token_is_fetched_and_does_not_follow_a_redirect(registry, serve):
 
     url, elsewhere = serve(front), serve(storage)
     facts = learn(f"{urlsplit(url).netloc}/public:1", deep=True)
-    assert (facts.build.torch, facts.private, shown_to_storage) == (
-        "2.4.1+cu124",
-        False,
-        [None, None],
-    )
+    assert facts.build.torch == "2.4.1+cu124"
+    assert facts.private is False
+    assert shown_to_storage == [None, None]
 
 
 def test_a_rate_limited_registry_leaves_a_guess_and_a_warning(serve):

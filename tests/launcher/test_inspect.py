@@ -61,16 +61,15 @@ def test_logs_from_the_field(case):
 )
 def test_verdicts(target, gpu, verdict, words):
     answer = ask("inspect", target, "--gpu", gpu)
-    assert (answer["verdict"], words in answer["text"]) == (verdict, True), answer["text"]
+    assert answer["verdict"] == verdict, answer["text"]
+    assert words in answer["text"]
 
 
 def test_the_real_torch_1_3_1_wheel():
     wheel = parts.part("wheels/torch-1.3.1*")
     answers = [ask("inspect", wheel, "--gpu", gpu) for gpu in ("Tesla K40c", "Tesla K80")]
-    assert [(answer["verdict"], answer["basis"]) for answer in answers] == [
-        ("fail", "read"),
-        ("pass", "read"),
-    ]
+    verdicts = [(answer["verdict"], answer["basis"]) for answer in answers]
+    assert verdicts == [("fail", "read"), ("pass", "read")]
 
 
 def test_a_real_extension_wheel_reaches_blackwell_only_through_ptx():
@@ -128,11 +127,9 @@ def test_unreadable_input_gets_one_line(arguments):
 def test_recommendations(names, torch, variant, plain_up_to):
     for name in names.split(","):
         answer = ask("recommend", "--gpu", name)
-        assert (answer["torch"], answer["variant"], answer["plain_install_up_to"]) == (
-            torch,
-            variant,
-            plain_up_to,
-        )
+        assert answer["torch"] == torch
+        assert answer["variant"] == variant
+        assert answer["plain_install_up_to"] == plain_up_to
         assert answer["plain_install_works"] == (plain_up_to == "2.14")
         assert ("cuDNN" in answer["text"]) == (name == "K80")
         assert "torchvision==0." in answer["command"]
@@ -177,4 +174,5 @@ def test_a_driver_from_before_the_gpus_generation_is_what_holds_it_back():
 
 def test_no_other_pytorch_is_prescribed_where_only_another_gpu_helps():
     answer = ask("explain", "--gpu", "t4", log="FlashAttention only supports Ampere GPUs or newer.")
-    assert (answer["blame"], "pip install" in answer["text"]) == ("gpu", False)
+    assert answer["blame"] == "gpu"
+    assert "pip install" not in answer["text"]

@@ -87,12 +87,9 @@ def test_the_readmes_commands_print_what_it_shows(command, line):
 def test_the_manuals_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (page.parent / target).exists()
-        headings = (
-            re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.M) if anchor else [""]
-        )
-        assert anchor in [
-            re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
-        ]
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
 def test_the_manual_gives_every_outcome_its_exit_code():
@@ -106,9 +103,8 @@ def test_the_manual_gives_every_outcome_its_exit_code():
 
 def test_the_manual_lists_every_fault_of_the_simulator():
     kinds = scenario.HOST_FAULTS + scenario.API_FAULTS + scenario.PROXY_FAULTS + scenario.POD_FAULTS
-    assert [
-        kind for kind in kinds if f"`{kind}`" not in (ROOT / "docs/simulator.md").read_text()
-    ] == []
+    page = (ROOT / "docs/simulator.md").read_text()
+    assert [kind for kind in kinds if f"`{kind}`" not in page] == []
     assert scenario.parse((ROOT / "examples/outbid.toml").read_text()).provider == "vast"
 
 
@@ -136,10 +132,8 @@ def test_what_version_1_stored_still_opens():
         with closing(sqlite3.connect(dump.with_suffix(".db"))) as database:
             database.executescript(dump.read_text())
     (stored,) = Store().all()
-    assert [(attempt.offer.arch, attempt.blame) for attempt in stored.attempts] == [
-        ("sm_120", "gpu"),
-        ("sm_86", None),
-    ]
+    attempts = [(attempt.offer.arch, attempt.blame) for attempt in stored.attempts]
+    assert attempts == [("sm_120", "gpu"), ("sm_86", None)]
     assert podguard("logs", stored.id).stdout == "hello\n"
     assert [(each.name, each.arguments[0]) for each in Schedules().all()] == [("nightly", "job.py")]
     assert memory.recall(stored.spec.software.image_key)[0].torch == "2.4.1+cu124"

@@ -122,9 +122,8 @@ def test_which_torch_a_pin_installs(text, torch):
 
 
 def test_the_table_and_the_simulator_agree_on_every_runpod_id():
-    assert {name: gpus.identify(name).arch for name in cards()} == {
-        n: offer(n).arch for n in cards()
-    }
+    in_the_table = {name: gpus.identify(name).arch for name in cards()}
+    assert in_the_table == {n: offer(n).arch for n in cards()}
 
 
 @pytest.mark.parametrize(
@@ -187,19 +186,10 @@ def test_every_reason_has_a_next_step():
 
 def test_blame_losses_and_limits_decide_too():
     blames = ("gpu", "driver", "host", "image", "config")
-    assert [next_step(Reason.REJECTED, blame=blame) for blame in blames] == [
-        None,
-        None,
-        None,
-        83,
-        84,
-    ]
-    assert [next_step(Reason.LOST, job_started=1, restartable=r) for r in (False, True)] == [
-        85,
-        None,
-    ]
+    by_blame = [next_step(Reason.REJECTED, blame=blame) for blame in blames]
+    assert by_blame == [None, None, None, 83, 84]
+    after_a_loss = [next_step(Reason.LOST, job_started=1, restartable=r) for r in (False, True)]
+    assert after_a_loss == [85, None]
     assert [next_step(reason, times=5) for reason in (Reason.LOST, Reason.OUTBID)] == [85, None]
-    assert (
-        next_step(Reason.OUTBID, times=2, limits=Limits(budget=1), price=1, billed_before=1800)
-        == 86
-    )
+    half_an_hour = {"price": 1, "billed_before": 1800}
+    assert next_step(Reason.OUTBID, times=2, limits=Limits(budget=1), **half_an_hour) == 86

@@ -37,7 +37,9 @@ def test_the_story_and_that_a_lying_tag_costs_one_pod_ever():
     done = podguard("run", "train.py", "--gpu", "any", "--provider", "sim", "--report", "r.json")
     attempts = json.loads(Path("r.json").read_text())["attempts"]
     assert [(a["gpu"], a["blame"]) for a in attempts] == [(BLACKWELL, "gpu"), (A40, None)]
-    assert (done.returncode, "SIMULATED" in done.stderr, "\x1b" in done.stderr) == (0, True, False)
+    assert done.returncode == 0
+    assert "SIMULATED" in done.stderr
+    assert "\x1b" not in done.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
     assert losses[-1] < losses[0] / 2
     assert torch.load(next(Path("outputs").glob("*/checkpoints/model.pt")))["epoch"] == 8
@@ -52,9 +54,8 @@ def test_an_honest_tag_wastes_no_pod(cloud):
     )
     image = f"127.0.0.1:{simulator.server_port}/runpod/pytorch:2.4.1-py3.11-cuda12.4.1-devel"
     assert run_job("", "--image", image).returncode == 0
-    assert [pod.request["gpu"] for pod in simulator.world.pods.values()] == [
-        {"id": A40, "count": 1, "minCudaVersion": "12.4"}
-    ]
+    requested = [pod.request["gpu"] for pod in simulator.world.pods.values()]
+    assert requested == [{"id": A40, "count": 1, "minCudaVersion": "12.4"}]
 
 
 def test_a_guess_never_overrules_a_named_gpu_but_a_gate_does(cloud):
@@ -66,8 +67,10 @@ def test_a_guess_never_overrules_a_named_gpu_but_a_gate_does(cloud):
         f"127.0.0.1:{simulator.server_port}/pytorch:2.4.1-cuda12.4",
     )
     first, second = run_job("", *options), run_job("", *options)
-    assert (first.returncode, "the gate will decide" in first.stderr) == (80, True)
-    assert (second.returncode, "pip install torch==" in second.stderr) == (80, True)
+    assert first.returncode == 80
+    assert "the gate will decide" in first.stderr
+    assert second.returncode == 80
+    assert "pip install torch==" in second.stderr
     assert len(simulator.world.pods) == 1
 
 
@@ -77,7 +80,9 @@ def test_a_failing_job_gives_its_own_code_after_one_pod(cloud, provider):
     done = run_job(
         "import os; print('out'); os.write(2, b'err\\n'); open('f', 'w').write('x'); exit(3)"
     )
-    assert (done.returncode, done.stdout, "\nerr\n" in done.stderr) == (3, "out\n", True)
+    assert done.returncode == 3
+    assert done.stdout == "out\n"
+    assert "\nerr\n" in done.stderr
     assert (done.report["outcome"], done.report["job_exit_code"]) == ("failed", 3)
     assert (len(simulator.world.pods), results()) == (1, {"f": b"x"})
 
@@ -154,7 +159,9 @@ def test_setup_may_replace_torch_and_the_second_gate_judges_that(cloud):
     done = run_job(
         "print('ran')", "--setup", f"sed -i.old s/sm_90/sm_100/ {config} && echo replaced"
     )
-    assert (done.returncode, done.stdout, "replaced" in done.stderr) == (80, "", True)
+    assert done.returncode == 80
+    assert done.stdout == ""
+    assert "replaced" in done.stderr
     assert "sm_86 sm_100" in done.stderr
 
 
@@ -225,10 +232,8 @@ def test_a_command_without_a_script_on_a_network_volume(cloud):
     simulator = cloud(volumes=(Volume("vol1", "US-TX-3"),))
     done = podguard("run", "--volume", "vol1:/data", "--json", "--", "sh", "-c", "echo $HF_HOME")
     output, report = done.stdout.splitlines()
-    assert (output.endswith("volume-vol1/huggingface"), json.loads(report)["exit_code"]) == (
-        True,
-        0,
-    )
+    assert output.endswith("volume-vol1/huggingface")
+    assert json.loads(report)["exit_code"] == 0
     assert "rented" in [json.loads(line)["event"] for line in done.stderr.splitlines()]
     assert next(iter(simulator.world.pods.values())).request["dataCenterIds"] == ["US-TX-3"]
 
@@ -284,9 +289,9 @@ def test_the_plan_rents_nothing_and_tells_all(cloud):
 def test_it_says_why_nothing_was_rented(cloud, scenario, options, exit_code, words):
     simulator = cloud(**scenario)
     done = run_job("", *options.split())
-    assert (done.returncode, words in done.stderr, simulator.world.pods) == (exit_code, True, {}), (
-        done.stderr
-    )
+    assert done.returncode == exit_code, done.stderr
+    assert words in done.stderr
+    assert simulator.world.pods == {}
 
 
 @pytest.mark.parametrize(
@@ -314,9 +319,9 @@ def test_it_says_why_nothing_was_rented(cloud, scenario, options, exit_code, wor
 def test_bad_input_gets_one_line_and_exit_2(files, arguments, words):
     write({"job.py": "", **files})
     done = podguard("run", *arguments.split())
-    assert (done.returncode, done.stderr.count("\n"), words in done.stderr) == (2, 1, True), (
-        done.stderr
-    )
+    assert done.returncode == 2, done.stderr
+    assert done.stderr.count("\n") == 1
+    assert words in done.stderr
 
 
 def test_flags_win_over_variables_which_win_over_the_file(cloud):

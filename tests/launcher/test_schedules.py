@@ -91,10 +91,8 @@ def test_a_slot_that_overlaps_a_running_one_is_skipped():
 )
 def test_a_slot_is_retried_only_when_that_could_help(outcome, exit_code, retries):
     conclusion = Conclusion(Outcome(outcome), exit_code, "")
-    assert ticks("0 3 * * *", "2026-06-01", DAY // 2, conclusion=conclusion) == [
-        "01 03:00",
-        *retries,
-    ]
+    started = ticks("0 3 * * *", "2026-06-01", DAY // 2, conclusion=conclusion)
+    assert started == ["01 03:00", *retries]
 
 
 def test_a_scheduled_spot_job_ends_with_the_weights_of_an_uninterrupted_run(cloud, webhook):
@@ -146,20 +144,17 @@ def test_the_cron_line_works_in_an_empty_environment_and_an_expired_key_is_repor
     podguard(
         "schedule", "add", "job", "--cron", "0 3 * * *", "--", "--notify", webhook[0], "--", "true"
     )
-    assert ACCOUNT_KEY.encode() not in b"".join(
-        p.read_bytes() for p in Path("../state").glob("*.db*")
-    )
+    stored = b"".join(path.read_bytes() for path in Path("../state").glob("*.db*"))
+    assert ACCOUNT_KEY.encode() not in stored
     line = podguard("schedule", "install", "--scheduler", "cron", "--dry-run").stdout
     for outcome, faults in [("succeeded", []), ("refused", [Fault("expired-key", times=99)])]:
         simulator.world.faults = faults
         make_due("job")
         subprocess.run(["/bin/sh", "-c", line.split(" ", 5)[5]], env={}, cwd="/", check=True)
         post = eventually(lambda: webhook[1]).pop()
-        assert (post["outcome"], outcome in post["text"], post["content"]) == (
-            outcome,
-            True,
-            post["text"],
-        )
+        assert post["outcome"] == outcome
+        assert outcome in post["text"]
+        assert post["content"] == post["text"]
     assert podguard("schedule", "remove", "job").returncode == 0
     assert podguard_json("schedule", "list")["schedules"] == []
 
@@ -169,10 +164,8 @@ def test_the_systemd_units_are_valid(monkeypatch, tmp_path):
     files = install.describe("systemd").files
     write({path.name: content for path, content in files.items()})
     done = run(parts.program("systemd-analyze"), "verify", *(f"./{path.name}" for path in files))
-    assert (done.returncode, [line for line in done.stderr.splitlines() if "podguard" in line]) == (
-        0,
-        [],
-    )
+    assert done.returncode == 0
+    assert [line for line in done.stderr.splitlines() if "podguard" in line] == []
 
 
 def test_launchd_lets_supervisors_outlive_the_tick():

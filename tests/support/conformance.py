@@ -25,7 +25,8 @@ def a_pod_runs_its_command_stops_starts_and_is_deleted(provider, image):
         )
 
     running = reaches(PodState.RUNNING)
-    assert (running.name, running.address.startswith("http")) == (request.name, True)
+    assert running.name == request.name
+    assert running.address.startswith("http")
     eventually(lambda: "said hello it's $1" in provider.logs(pod))
     provider.stop(pod)
     reaches(PodState.STOPPED)

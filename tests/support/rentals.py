@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from . import eventually, run, write
 
 PODGUARD = (sys.executable, "-m", "podguard")
 A40, BLACKWELL, RTX_4090 = "NVIDIA A40", "NVIDIA RTX PRO 4000 Blackwell", "NVIDIA GeForce RTX 4090"
+SLEEPS = "import time; open('partial', 'w').write('x'); print('ready'); time.sleep(600)"
 # Without a torch the gate runs a PTX kernel, and a whole run takes a second or two.
 QUICK = {
     "gpus": (scenario.Gpu(A40, 0.44), scenario.Gpu(RTX_4090, 0.89)),
@@ -91,3 +93,14 @@ def supervisor_of(run_id):
         )
 
     return eventually(find)
+
+
+def only_pod(simulator):
+    (pod,) = simulator.world.pods.values()
+    return pod
+
+
+def kill_the_launcher(process, run_id):
+    process.kill()
+    process.communicate()
+    os.kill(supervisor_of(run_id), signal.SIGKILL)

@@ -156,14 +156,8 @@ def test_a_build_fails_for_gpus_that_it_could_not_run_on(engine):
 
 
 def test_the_cuda_and_rocm_recipes_build_on_bases_that_fit(engine):
-    assert finish(
-        start(
-            engine,
-            build(engine, recipe("cuda"), "cuda", BASE="base", GPUS="A40"),
-            "echo ran",
-            environment=on_card(),
-        )
-    ) == (0, "ran\n")
+    image = build(engine, recipe("cuda"), "cuda", BASE="base", GPUS="A40")
+    assert finish(start(engine, image, "echo ran", environment=on_card())) == (0, "ran\n")
     rocm = f"""FROM base
         RUN echo "hip = '7.2'" > /{SITE}/torch/version.py
         RUN mkdir /{SITE}/amd_torch_device_gfx942-1.dist-info"""
@@ -214,7 +208,9 @@ def test_as_pid_1_it_reaps_orphans(engine, guarded):
             environment=on_card() | {"PODGUARD_ON_EXIT": "stop"},
         )
     )
-    assert (exit_code, "STAT" in states, "Z" in states) == (0, True, False)
+    assert exit_code == 0
+    assert "STAT" in states
+    assert "Z" not in states
 
 
 def test_docker_stop_ends_a_gate_that_hangs(engine, guarded):
@@ -286,10 +282,8 @@ def test_a_finished_job_does_not_run_again_but_an_interrupted_one_does(engine, g
     Path("../volume/go").touch()
     for output in ("done\n", ""):
         pod.state = "starting"
-        assert (finish(start(engine, guarded, job, environment=env, **options)), pod.state) == (
-            (3, output),
-            "stopped",
-        )
+        assert finish(start(engine, guarded, job, environment=env, **options)) == (3, output)
+        assert pod.state == "stopped"
 
 
 def test_a_pod_ends_itself_over_tls_without_any_ca_certificates(engine, guarded, rented, serve_tls):
@@ -320,21 +314,17 @@ def test_a_job_runs_in_an_unmodified_container(engine):
         "import os; print(os.getcwd()); open('result', 'w').write(str(os.path.exists('/card')))"
     )
     done = run_job(source, "--provider", "docker", "--image", image)
-    assert (done.returncode, done.stdout.startswith("/workspace/"), results()) == (
-        0,
-        True,
-        {"result": b"True"},
-    ), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("/workspace/")
+    assert results() == {"result": b"True"}
     assert (engine.containers.list(all=True), engine.volumes.list()) == ([], [])
 
 
 def test_an_image_without_python_is_blamed(engine):
     done = run_job("", "--provider", "docker", "--image", "shell")
-    assert (done.returncode, "no Python" in done.stderr, len(done.report["attempts"])) == (
-        83,
-        True,
-        1,
-    )
+    assert done.returncode == 83
+    assert "no Python" in done.stderr
+    assert len(done.report["attempts"]) == 1
 
 
 def test_a_wrapped_image_keeps_its_settings_and_is_known_from_its_manifest(engine, tmp_path):
@@ -361,11 +351,9 @@ def test_a_wrapped_image_keeps_its_settings_and_is_known_from_its_manifest(engin
             "5090",
             env={"DOCKER_HOST": "unix:///none", "PODGUARD_HOME": str(tmp_path / "other")},
         )
-        assert (answer["verdict"], answer["basis"], answer["source"]) == (
-            "fail",
-            "read",
-            "its podguard label",
-        )
+        assert answer["verdict"] == "fail"
+        assert answer["basis"] == "read"
+        assert answer["source"] == "its podguard label"
         fetched = {
             word
             for word in registry.log.read_text()[pushed:].split()
@@ -383,8 +371,6 @@ def test_a_wrapped_image_keeps_its_settings_and_is_known_from_its_manifest(engin
 @pytest.mark.parametrize("arguments", ["wrap base -t x", "run --provider docker -- true"])
 def test_without_an_engine_it_says_so_in_one_line(arguments):
     done = podguard(*arguments.split(), env={"DOCKER_HOST": "unix:///none"})
-    assert (done.returncode, done.stderr.count("\n"), "Docker engine" in done.stderr) == (
-        87,
-        1,
-        True,
-    )
+    assert done.returncode == 87
+    assert done.stderr.count("\n") == 1
+    assert "Docker engine" in done.stderr

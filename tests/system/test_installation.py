@@ -65,9 +65,8 @@ def test_it_installs_and_runs_a_job(source, tmp_path, monkeypatch):
     assert done.returncode == 0, done.stderr
     shutil.rmtree(copy)
 
-    assert run(python, "-c", "import podguard; print(podguard.__file__)").stdout.startswith(
-        str(tmp_path)
-    )
+    place = run(python, "-c", "import podguard; print(podguard.__file__)").stdout
+    assert place.startswith(str(tmp_path))
     write({"job.py": "open('result', 'w')", "../quick.toml": "boot_seconds = 0\nimages = [{}]"})
     env = {"PODGUARD_SIM_SCENARIO": "../quick.toml"}
     done = run(

@@ -76,22 +76,16 @@ def test_comments_order_and_the_users_alternatives_are_kept(guarded):
     pod, cron, deployment, *config_maps = YAML().load_all(text)
     assert text.index("# A first comment") < text.index("# no GPU")
     main, sidecar = pod["spec"]["containers"]
-    assert (main["command"][-2:], main["args"], "command" in sidecar) == (
-        ["--", "serve"],
-        ["on"],
-        False,
-    )
+    assert main["command"][-2:] == ["--", "serve"]
+    assert main["args"] == ["on"]
+    assert "command" not in sidecar
     terms = pod["spec"]["affinity"]["nodeAffinity"][
         "requiredDuringSchedulingIgnoredDuringExecution"
     ]["nodeSelectorTerms"]
-    assert (
-        sum("matchFields" in term for term in terms)
-        == sum("'zone'" in str(term) for term in terms)
-        == len(terms) / 2
-    )
-    assert all(
-        "gpu.compute.major" in str(term) and "cuda.runtime-version" in str(term) for term in terms
-    )
+    assert sum("matchFields" in term for term in terms) == len(terms) / 2
+    assert sum("'zone'" in str(term) for term in terms) == len(terms) / 2
+    for label in ("gpu.compute.major", "cuda.runtime-version"):
+        assert all(label in str(term) for term in terms)
     (rule,) = cron["spec"]["jobTemplate"]["spec"]["podFailurePolicy"]["rules"]
     assert (rule["action"], rule["onExitCodes"]["values"]) == ("FailJob", [83, 84])
     assert "podFailurePolicy" not in deployment["spec"]

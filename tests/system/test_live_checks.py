@@ -17,19 +17,16 @@ def live():
 def test_every_assumption_holds_of_the_simulator(cloud, provider):
     cloud(provider=provider)
     done = live()
-    assert (done.returncode, done.stdout.count("holds: ")) == (0, len(ALL)), (
-        done.stdout + done.stderr
-    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("holds: ") == len(ALL)
 
 
 def test_a_broken_assumption_is_reported_and_the_pod_deleted_all_the_same(cloud):
     cloud(faults=(Fault("stop-refused", times=99),))
     done = run(sys.executable, "-c", IMPATIENT, cwd=ROOT)
-    assert (done.returncode, "FAILS" in done.stdout, "No pod is left" in done.stdout) == (
-        1,
-        True,
-        True,
-    )
+    assert done.returncode == 1
+    assert "FAILS" in done.stdout
+    assert "No pod is left" in done.stdout
 
 
 IMPATIENT = """\
