@@ -134,6 +134,14 @@ def test_results_are_what_the_job_created_or_changed(cloud):
     assert os.readlink(next(Path("outputs").glob("*/latest"))) == "deep"
 
 
+def test_results_come_home_under_a_locale_that_cannot_spell_them(cloud):
+    cloud()
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    source = "import os; open('résumé', 'w').write('x'); os.symlink('résumé', '最新')"
+    assert run_job(source, env=ascii_only).returncode == 0
+    assert results() == {"résumé": b"x", "最新": b"x"}
+
+
 @pytest.mark.parametrize(("pattern", "collected"), [("*.pt", {"a.pt"}), ("typo", {"a.pt", "b"})])
 def test_collect_narrows_the_results_unless_it_matches_nothing(cloud, pattern, collected):
     cloud()
@@ -335,6 +343,13 @@ def test_flags_win_over_variables_which_win_over_the_file(cloud):
     assert chosen() == ["NVIDIA L40S"]
     assert chosen(PODGUARD_GPU="l4") == ["NVIDIA L4"]
     assert chosen("--gpu", "a40,l4", PODGUARD_GPU="l4") == [A40, "NVIDIA L4"]
+
+
+def test_offers_of_one_model_are_told_apart_by_their_machine(cloud):
+    cloud(provider="vast", gpus=(Gpu(A40, 0.4),))
+    header, *rows = podguard("gpus").stdout.splitlines()
+    assert "MACHINE" in header
+    assert len(set(rows)) == 2
 
 
 def test_gpus_lists_offers_with_verdicts(cloud):

@@ -48,19 +48,20 @@ def _provider_line(plan: Plan) -> str:
 
 
 def offers_table(candidates: list[Candidate], stream: IO[str], *, verdicts: bool = True) -> str:
-    rows = [
-        (
-            c.offer.gpu,
-            c.offer.arch or "unknown",
-            f"{c.offer.vram_gb:g} GB" if c.offer.vram_gb else "",
-            f"{c.offer.price:.2f}",
-            c.offer.stock,
-            c.verdict if verdicts else "",
-        )
-        for c in candidates
-    ]
-    headers = ("GPU", "ARCH", "VRAM", "$/H", "STOCK", "VERDICT" * verdicts)
-    return table(headers, rows, stream, right=(2, 3))
+    offers = [candidate.offer for candidate in candidates]
+    columns = {
+        "GPU": [offer.gpu for offer in offers],
+        "ARCH": [offer.arch or "unknown" for offer in offers],
+        "VRAM": [f"{offer.vram_gb:g} GB" if offer.vram_gb else "" for offer in offers],
+        "$/H": [f"{offer.price:.2f}" for offer in offers],
+    }
+    if offers and all(offer.machine for offer in offers):
+        columns["MACHINE"] = [" ".join((str(offer.machine), *offer.regions)) for offer in offers]
+    else:
+        columns["STOCK"] = [offer.stock for offer in offers]
+    if verdicts:
+        columns["VERDICT"] = [candidate.verdict for candidate in candidates]
+    return table(list(columns), zip(*columns.values(), strict=True), stream, right=(2, 3))
 
 
 def offer_json(candidate: Candidate) -> dict[str, Any]:

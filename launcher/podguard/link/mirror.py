@@ -85,7 +85,7 @@ class Mirror:
         for name in names:
             with contextlib.suppress(OSError):
                 self._path(name).unlink()
-                for folder in Path(name).parents[:-1]:
+                for folder in Path(_spelled_here(name)).parents[:-1]:
                     (self._root / folder).rmdir()  # fails, and ends the loop, unless it is empty
             del self._have[name]
 
@@ -108,7 +108,7 @@ class Mirror:
                     changed.add(index)
         for entry in by_index.values():
             if entry.link is not None:
-                self._link(entry, entry.link)
+                self._link(entry, _spelled_here(entry.link))
         shutil.rmtree(self._partial)
         return not changed
 
@@ -164,4 +164,13 @@ class Mirror:
         return self._partial / hashlib.sha256(identity.encode()).hexdigest()
 
     def _path(self, name: str) -> Path:
-        return Path(inside(str(self._root), name))
+        return Path(inside(str(self._root), _spelled_here(name)))
+
+
+def _spelled_here(name: str) -> str:
+    """A name that this machine's locale cannot spell keeps the bytes that it has in the pod."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode(errors="surrogateescape"))
+    return name

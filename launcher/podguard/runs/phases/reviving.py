@@ -9,7 +9,7 @@ from podguard_entrypoint.agent import protocol
 from ...exit_codes import EXIT_LIMIT
 from ...link.channel import Channel, UnreachableError
 from ...providers.base import PodState
-from ...providers.errors import ProviderError
+from ...providers.errors import NotNowError, ProviderError
 from ...records.conclusion import Conclusion, Outcome
 from ...records.run import Attempt, Phase, Reason
 from ..context import Context, HoldError
@@ -60,7 +60,9 @@ def _start(context: Context, attempt: Attempt) -> None:
                 provider.start(pod)
             attempt.start_meter(context.clock.now())
         except ProviderError as error:
-            context.doing(f"Waiting for the pod's host: {error}")
+            is_full = isinstance(error, NotNowError)
+            activity = "Waiting for the pod's host" if is_full else "Starting the pod"
+            context.doing(f"{activity}: {error}")
             if is_outbid and number >= _TRIES_WHEN_OUTBID:
                 break
     return context.move(attempt, Phase.STOPPING)
