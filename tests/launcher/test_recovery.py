@@ -1,9 +1,12 @@
 """Bad hosts, lost pods, and the checkpoint that comes along."""
 
+import signal
 from pathlib import Path
 
 import pytest
 
+from podguard.link.copies import last_checkpoint
+from podguard.records.store import Store
 from podguard.sim.scenario import Fault, Gpu, Host, Image, Volume
 from tests.support import eventually
 from tests.support.rentals import (
@@ -100,12 +103,77 @@ def test_a_job_that_may_not_start_over_is_not_run_twice(cloud, kind):
 
 
 @pytest.mark.parametrize(
-    ("provider", "kind", "spot"), [("runpod", "pod-lost", []), ("vast", "outbid", ["--spot"])]
+    ("provider", "kind", "spot"),
+    [("runpod", "pod-lost", []), ("runpod", "restart", []), ("vast", "outbid", ["--spot"])],
 )
 def test_the_last_whole_checkpoint_comes_along(cloud, provider, kind, spot):
     cloud(provider=provider, boot_seconds=0.3, faults=(Fault(kind, when="doomed"),))
     done = run_job(RESUMES, "--checkpoint-dir", "state", *spot)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "resumed from 1"), done.stderr
+
+
+def test_checkpoints_on_a_network_volume_outrank_an_older_copy(cloud):
+    simulator = cloud(volumes=(Volume("vol"),))
+    source = f"""\
+import os, sys, time
+if os.path.exists("state"):
+    sys.exit(print(*sorted(os.listdir("state"))))
+os.mkdir("state"), open("state/1", "w").close(), print("ready")
+{wait_for("../go")}open("state/2", "w").close()
+{wait_for("../doom")}open("state/3", "w"), time.sleep(600)"""
+    process, run_id = start_job(source, "--volume", "vol", "--checkpoint-dir", "state")
+    eventually(lambda: last_checkpoint(Store().find(run_id)))
+    kill_the_launcher(process, run_id)
+    (folder,) = only_pod(simulator).workspace.glob(".podguard/*")
+    Path("../go").touch()
+    eventually(lambda: '"2"' in (folder / "checkpoint.json").read_text())
+    Path("../doom").touch()
+    eventually((folder / "job/state/3").exists)
+    with simulator.world.lock:
+        simulator.world.delete(only_pod(simulator), "fault")
+    done = podguard("attach", run_id)
+    assert done.stdout.endswith("1 2\n"), done.stderr
+    assert "cut short" in done.stderr
+
+
+def test_a_save_that_a_cancel_cut_short_is_kept_beside_the_last_whole_one(cloud):
+    cloud()
+    source = """if 1:
+        import os, time
+        os.mkdir("state"), open("state/step", "w").write("old"), print("ready")
+        try: time.sleep(600)
+        finally: open("state/step", "w").write("new?")"""
+    process, run_id = start_job(source, "--checkpoint-dir", "state")
+    eventually(lambda: last_checkpoint(Store().find(run_id)))
+    process.send_signal(signal.SIGINT)
+    assert "state.last-whole" in process.communicate()[1]
+    assert results() == {"state/step": b"new?", "state.last-whole/step": b"old"}
+
+
+def test_a_file_that_a_moved_job_begins_anew_is_kept(cloud):
+    cloud(faults=(Fault("restart", when="doomed"),))
+    source = """if 1:
+        import os, time
+        attempt = os.environ["PODGUARD_ATTEMPT"]
+        open("metrics", "a").write(attempt), open("settings", "w").write("the same")
+        if attempt == "1": print("doomed"), time.sleep(600)"""
+    assert ".before-attempt-" in run_job(source, "--restartable").stderr
+    assert results() == {
+        "metrics": b"2",
+        ".before-attempt-2/metrics": b"1",
+        "settings": b"the same",
+    }
+
+
+def test_a_job_that_failed_is_not_run_again_although_its_pod_was_lost_before_its_last_output(cloud):
+    simulator = cloud()
+    source = "import subprocess; print('ready'); subprocess.Popen(['sleep', '60']); exit(3)"
+    process, run_id = start_job(source, "--restartable")
+    eventually(lambda: Store().find(run_id).attempts[0].job_exit_code)
+    with simulator.world.lock:
+        simulator.world.delete(only_pod(simulator), "fault")
+    process.communicate()
+    assert (process.returncode, len(simulator.world.pods)) == (3, 1)
 
 
 def test_on_a_network_volume_a_finished_job_is_not_run_again_although_its_pod_was_lost(cloud):

@@ -12,7 +12,7 @@ import zipfile
 
 from .listing import Entry, being_written, version_of, walk
 
-_QUIET = 1.0
+QUIET = 1.0
 _LOG = re.compile(r"\.(log|out|err|csv|tsv|jsonl|wandb)$|\.tfevents\.|log[^/]*\.txt$")
 _COPY_UP_TO = 256 << 20
 _MAX_HEADER = 100 << 20
@@ -36,7 +36,7 @@ class Snapshots:
         files = _state_files(before)
         if len(files) > 1:
             newest = max(int(entry.version.split("-", 1)[1]) for entry in files) / 1e9
-            time.sleep(min(_QUIET, max(0, newest + _QUIET - time.time())))
+            time.sleep(min(QUIET, max(0, newest + QUIET - time.time())))
         if not files or being_written() & {entry.path for entry in files}:
             return None
         self._originals, self._staged = before, None
@@ -44,26 +44,31 @@ class Snapshots:
         with contextlib.suppress(OSError):
             os.makedirs(self._staging)
             staged = [_set_aside(entry, f"{self._staging}/{n}") for n, entry in enumerate(before)]
-            if _state_files(sorted(walk(folder))) == files and all(map(_is_whole, staged)):
+            if _state_files(sorted(walk(folder))) == files and not any(map(_is_cut_short, staged)):
                 self._staged = staged
         return self._staged
 
 
-def is_intact(folder: str) -> bool:
-    files = list(walk(folder))
-    return bool(files) and all(_is_whole(entry) for entry in files)
+def is_at_rest(listed: list[Entry]) -> bool:
+    files = _state_files(listed)
+    is_open = being_written() & {entry.path for entry in files}
+    return not is_open and not any(map(_is_cut_short, files))
+
+
+def is_log(entry: Entry) -> bool:
+    """A log beside the checkpoint is always open and always growing, and is taken as it is."""
+    return bool(_LOG.search(entry.name))
 
 
 def _state_files(listed: list[Entry]) -> list[Entry]:
-    """A log beside the checkpoint is always open and always growing, and is taken as it is."""
-    return [entry for entry in listed if entry.link is None and not _LOG.search(entry.name)]
+    return [entry for entry in listed if entry.link is None and not is_log(entry)]
 
 
 def _set_aside(entry: Entry, path: str) -> Entry:
     """Copy a small file. Link a large one: a second copy might fill the job's disk."""
     if entry.link is not None:
         return entry
-    if entry.size > _COPY_UP_TO and not _LOG.search(entry.name):
+    if entry.size > _COPY_UP_TO and not is_log(entry):
         try:
             os.link(entry.path, path)
         except OSError:
@@ -74,18 +79,20 @@ def _set_aside(entry: Entry, path: str) -> Entry:
     return entry._replace(path=path, size=status.st_size, version=version_of(status))
 
 
-def _is_whole(entry: Entry) -> bool:
-    """Catch a file that a kill cut short, in the formats that can tell: zip and safetensors."""
-    if entry.link is not None:
-        return True
+def _is_cut_short(entry: Entry) -> bool:
+    return entry.link is None and is_whole(entry) is False
+
+
+def is_whole(entry: Entry) -> bool | None:
+    """Return None unless the file's format can tell, as zip and safetensors do."""
     if not entry.size:
-        return not entry.name.endswith((".pt", ".pth", ".ckpt", ".safetensors"))
+        return False if entry.name.endswith((".pt", ".pth", ".ckpt", ".safetensors")) else None
     with open(entry.path, "rb") as file:
         start = file.read(8)
         if start.startswith(b"PK\x03\x04"):  # torch.save and numpy.savez
             return zipfile.is_zipfile(file)
         if not entry.name.endswith(".safetensors"):
-            return True
+            return None
         length = int.from_bytes(start, "little")
         try:
             tensors = json.loads(file.read(min(length, _MAX_HEADER))).values()

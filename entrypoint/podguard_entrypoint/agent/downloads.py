@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Sequence
 
 from . import checkpoints, results
+from .interrupted_saves import Witness
 from .listing import Entry, version_of
 from .protocol import MAX_WAIT
 from .state import State
@@ -47,8 +48,15 @@ class Downloads:
             return results.final(self._state)
         if what == "results-so-far":
             return results.so_far(self._state), []
-        folder = results.checkpoint_folder(self._state)
-        return self._snapshots.take(folder) if folder else None, []
+        return self._checkpoint(), []
+
+    def _checkpoint(self) -> list[Entry] | None:
+        state, folder = self._state, results.checkpoint_folder(self._state)
+        if folder is None:
+            return None
+        snapshot = self._snapshots.take(folder)
+        was_cut_off = state["ending"] and state["exit_code"] != 0
+        return None if was_cut_off and Witness(folder, state.run_folder).doubtful() else snapshot
 
 
 def _read(entry: Entry, offset: int, length: int) -> bytes | None:

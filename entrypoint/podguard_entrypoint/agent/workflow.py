@@ -15,7 +15,8 @@ from ..child import Child
 from ..facts import Rental
 from ..gate import Options
 from ..probes import pythons
-from . import checkpoints, environment, gating, results, uploads
+from . import environment, gating, results, uploads
+from .interrupted_saves import Witness
 from .output import Output
 from .process import Process
 from .protocol import FINISHED_MARKER, SETUP, STARTED_MARKER, Ending, Job, Phase, Plan
@@ -101,6 +102,8 @@ class Workflow:
         state.update(second_gate=report)
         if report["verdict"] == "fail":
             return self._end(Ending.REJECTED)
+        if folder := results.checkpoint_folder(state):
+            Witness(folder, state.run_folder).watch(is_over=lambda: bool(state["ending"]))
         results.record_baseline(state)
         with state.changed:
             state.update(phase=Phase.READY)
@@ -117,15 +120,22 @@ class Workflow:
         continued = os.path.exists(os.path.join(state.run_folder, "baseline.json"))
         if not continued:
             uploads.unpack(archives["project"], state.job_folder)
-        folder = results.checkpoint_folder(state)
-        has_own = folder and continued and checkpoints.is_intact(folder)
-        if folder and "checkpoint" in archives and not has_own:
-            # An absolute folder may hold more than this run wrote; then only overwrite.
-            if folder.startswith(os.path.realpath(state.job_folder) + os.sep):
-                shutil.rmtree(folder, ignore_errors=True)
-            uploads.unpack(archives["checkpoint"], folder)
+        if folder := results.checkpoint_folder(state):
+            self._restore_checkpoint(folder, archives.get("checkpoint"), continued=continued)
         for path in archives.values():
             os.unlink(path)
+
+    def _restore_checkpoint(self, folder: str, copy: str | None, *, continued: bool) -> None:
+        state = self._state
+        aside = os.path.join(state.folder, "set-aside")
+        if continued and Witness(folder, state.run_folder).recover(copy, aside):
+            text = f"podguard: the last save may have been cut short; its files are in {aside}\n"
+            self._output.write(SETUP, text.encode())
+        elif copy and not continued:
+            # An absolute folder may hold more than came with the project; then only overwrite.
+            if folder.startswith(os.path.realpath(state.job_folder) + os.sep):
+                shutil.rmtree(folder, ignore_errors=True)
+            uploads.unpack(copy, folder)
 
     def _run_gate(self, job: Job, options: Options, cwd: str) -> dict[str, Any]:
         options = options._replace(rental=Rental(job.gpus, job.vram_gb))

@@ -44,7 +44,32 @@ class Channel:
 
     def call(self, verb: str, data: bytes = b"", **fields: Any) -> tuple[dict[str, Any], bytes]:
         began = time.monotonic()
-        response = self._post(verb, protocol.pack(fields, data))
+        try:
+            answer, payload = self._exchange(verb, protocol.pack(fields, data))
+        except UnreachableError:  # the link may have slowed, or a proxy may limit the size
+            self.piece_size = max(_SMALLEST_PIECE, self.piece_size // 2)
+            raise
+        if (moved := len(data) + len(payload)) >= self.piece_size:
+            fitting = int(moved * _SECONDS_A_PIECE / (time.monotonic() - began))
+            largest = min(self.piece_size * 2, protocol.MAX_PIECE)
+            self.piece_size = max(_SMALLEST_PIECE, min(fitting, largest))
+        return answer, payload
+
+    def upload(self, name: str, path: Path, progress: Progress) -> str:
+        """Send what the agent lacks, reporting each piece, and return the file's SHA-256."""
+        total = path.stat().st_size
+        arrived = self.call("upload", name=name, offset=0)[0]["size"]
+        with path.open("rb") as file:
+            while arrived < total:
+                file.seek(arrived)
+                piece = file.read(self.piece_size)
+                arrived = self.call("upload", piece, name=name, offset=arrived)[0]["size"]
+                progress(arrived, total)
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _exchange(self, verb: str, message: bytes) -> tuple[dict[str, Any], bytes]:
+        response = self._post(verb, message)
         if response.status == protocol.AGENT_WANTED:
             sent = self._post("agent", injection.agent_of(self._run))
             self._agent_sent = time.monotonic() if sent.status == protocol.AGENT_ACCEPTED else None
@@ -57,23 +82,7 @@ class Channel:
             raise UnreachableError(answer["error"])
         if response.status != 200:
             raise AgentError(answer["error"])
-        if (moved := len(data) + len(payload)) >= self.piece_size:
-            fitting = int(moved * _SECONDS_A_PIECE / (time.monotonic() - began))
-            self.piece_size = max(_SMALLEST_PIECE, min(fitting, protocol.MAX_PIECE))
         return answer, payload
-
-    def upload(self, name: str, path: Path, progress: Progress) -> str:
-        """Send what the agent does not have yet, and return the file's SHA-256."""
-        total = path.stat().st_size
-        arrived = self.call("upload", name=name, offset=0)[0]["size"]
-        with path.open("rb") as file:
-            while arrived < total:
-                progress(arrived, total)
-                file.seek(arrived)
-                piece = file.read(self.piece_size)
-                arrived = self.call("upload", piece, name=name, offset=arrived)[0]["size"]
-            file.seek(0)
-            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def _post(self, verb: str, message: bytes) -> transport.Response:
         attempt = self._attempt

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import os
 import shutil
 import tarfile
@@ -15,6 +16,7 @@ from ..records.run import Attempt, Run
 from .channel import AgentError, Channel, Progress, UnreachableError
 from .mirror import Mirror, Synced
 
+EARLIER = ".before-attempt-"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60
 _FINAL_TRIES = 3
 
@@ -27,7 +29,9 @@ class Copies:
     def __init__(self, run: Run, attempt: Attempt) -> None:
         channel = self._channel = Channel(run, attempt)
         self._run = run
-        self._results = Mirror(channel, run.results_folder, run.folder / f"have-{attempt.number}")
+        journal = run.folder / f"have-{attempt.number}"
+        earlier = run.results_folder / f"{EARLIER}{attempt.number}"
+        self._results = Mirror(channel, run.results_folder, journal, earlier)
         self._incoming = run.folder / "checkpoints" / f"incoming-{attempt.number}"
         journal = run.folder / f"have-checkpoint-{attempt.number}"
         self._checkpoint = Mirror(channel, self._incoming, journal)
@@ -109,13 +113,28 @@ def checkpoint_archive(run: Run, attempt: Attempt) -> Path | None:
 
 
 def deliver_checkpoint(run: Run) -> Path | None:
-    """Put the last whole checkpoint among the results, for a job that did not finish."""
+    """Put the last whole checkpoint among the results, for a job that did not finish.
+
+    What was collected from the last pod may be newer, so it stays, and the copy goes beside it.
+    """
     source, name = last_checkpoint(run), run.spec.results.checkpoint_dir
     if not (source and name):
         return None
     target = run.results_folder / os.path.normpath(f"/{name}").lstrip("/")
+    if any(attempt.collected for attempt in run.rented[-1:]) and target.exists():
+        if _is_same(source, target):
+            return target
+        target = target.with_name(f"{target.name}.last-whole")
     shutil.copytree(source, target, ignore_dangling_symlinks=True, dirs_exist_ok=True)
     return target
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    ours, theirs = (
+        sorted(path.relative_to(root) for path in root.rglob("*") if path.is_file())
+        for root in (one, other)
+    )
+    return ours == theirs and all(filecmp.cmp(one / n, other / n, shallow=False) for n in ours)
 
 
 def _link(source: str, target: str) -> None:

@@ -20,6 +20,7 @@ from .channel import AgentError, Channel, Progress, UnreachableError
 
 _PIECES_A_REQUEST = 500
 _LONGEST_LISTING = 900
+_KEEP_UP_TO = 16 << 20
 
 
 class Synced(NamedTuple):
@@ -32,8 +33,14 @@ class Synced(NamedTuple):
 
 
 class Mirror:
-    def __init__(self, channel: Channel, root: Path, journal: Path) -> None:
-        """`journal` records which version of each file has arrived."""
+    def __init__(
+        self, channel: Channel, root: Path, journal: Path, earlier: Path | None = None
+    ) -> None:
+        """`journal` records which version of each file has arrived.
+
+        A file that came from another pod moves to `earlier` before one of its name replaces it.
+        """
+        self._earlier = earlier
         self._channel = channel
         self._root = root
         self._partial = root / ".podguard-partial"
@@ -154,6 +161,8 @@ class Mirror:
     def _settle(self, entry: Entry) -> None:
         path = self._path(entry.name)
         path.parent.mkdir(parents=True, exist_ok=True)
+        if self._earlier and entry.name not in self._have:
+            _keep(path, self._part(entry), self._earlier / _spelled_here(entry.name))
         self._part(entry).replace(path)
         self._have[entry.name] = entry.version
         with self._journal.open("a") as journal:
@@ -165,6 +174,17 @@ class Mirror:
 
     def _path(self, name: str) -> Path:
         return Path(inside(str(self._root), _spelled_here(name)))
+
+
+def _keep(old: Path, new: Path, place: Path) -> None:
+    """Keep the likes of a log that a moved job began anew, but not a model for each attempt."""
+    if old.is_symlink() or new.is_symlink() or not old.is_file() or place.exists():
+        return
+    if (size := old.stat().st_size) <= _KEEP_UP_TO:
+        with new.open("rb") as file:
+            if file.read(size) != old.read_bytes():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                old.replace(place)
 
 
 def _spelled_here(name: str) -> str:

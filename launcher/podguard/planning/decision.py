@@ -89,6 +89,10 @@ def retry_could_help(conclusion: Conclusion) -> bool:
     return conclusion.outcome in (Outcome.NO_POD, Outcome.OUTAGE)
 
 
+def finish_message(exit_code: int | None) -> str:
+    return f"The job exited with code {exit_code}." if exit_code else "The job succeeded."
+
+
 def limit_message(reason: Reason, limits: Limits) -> str:
     if reason is Reason.BUDGET:
         return f"The --budget of ${limits.budget:g} is spent."

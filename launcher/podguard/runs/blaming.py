@@ -14,7 +14,7 @@ from podguard_entrypoint.rules.advice import with_advice
 from podguard_entrypoint.rules.machine import Machine
 
 from ..images import memory
-from ..planning.decision import limit_message
+from ..planning.decision import finish_message, limit_message
 from ..planning.lessons import uuids
 from ..plumbing.units import counted
 from ..records.run import Attempt, Phase, Reason
@@ -115,7 +115,7 @@ def _finished(context: Context, attempt: Attempt, code: int) -> None:
         attempt.message = f"The job died of a fault that is not its own. {cause.cause}"
     else:
         attempt.reason, attempt.blame = Reason.FINISHED, None
-        attempt.message = f"The job exited with code {code}." if code else "The job succeeded."
+        attempt.message = finish_message(code)
     context.save()
     context.say(
         "job-ended", attempt.message, level="warning" if code else "success", findings=findings

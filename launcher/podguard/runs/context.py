@@ -10,7 +10,7 @@ import structlog
 
 from podguard_entrypoint.report import Blame, Finding
 
-from ..planning.decision import limit_message, spendable
+from ..planning.decision import finish_message, limit_message, spendable
 from ..plumbing.clock import Clock, Patience, tries
 from ..providers.base import Pod, Provider
 from ..records.conclusion import Conclusion
@@ -87,14 +87,11 @@ class Context:
         then: Phase = Phase.DELETING,
     ) -> None:
         """End an attempt for a reason. A reason on record, such as a finished job, stands."""
-        # On a network volume, the next pod finds the marker and only collects.
-        if (
-            attempt.reason is None
-            and attempt.job_exit_code == 0
-            and reason in _LOSSES
-            and not self.run.spec.terms.volume
-        ):
-            attempt.reason, attempt.message = Reason.FINISHED, "The job succeeded."
+        code = attempt.job_exit_code
+        # A signal may be the loss itself. On a network volume, the next pod finds the marker.
+        has_finished = code is not None and code < 128 and not self.run.spec.terms.volume
+        if attempt.reason is None and reason in _LOSSES and has_finished:
+            attempt.reason, attempt.message = Reason.FINISHED, finish_message(code)
         if attempt.reason is None:
             attempt.reason, attempt.blame, attempt.message = reason, blame, message
         self.move(attempt, then)

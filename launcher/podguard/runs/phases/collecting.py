@@ -7,7 +7,7 @@ import contextlib
 from podguard_entrypoint import durations
 
 from ...link.channel import AgentError, Channel, UnreachableError
-from ...link.copies import Copies
+from ...link.copies import EARLIER, Copies
 from ...link.mirror import Synced
 from ...plumbing.units import counted, size
 from ...records.run import Attempt, Phase, Reason
@@ -83,5 +83,7 @@ def _collected(context: Context, attempt: Attempt, synced: Synced) -> None:
     files = f"{counted(synced.files, 'file')} ({size(synced.size)})"
     text = f"Collected {files} into {run.results_folder}."
     context.say("collected", text if synced.files else "The job left no files.")
+    if any(run.results_folder.glob(f"{EARLIER}*")):
+        context.say("earlier", f"Files that a later pod wrote anew are kept there in {EARLIER}*.")
     with contextlib.suppress(UnreachableError):
         Channel(run, attempt).call("release")

@@ -40,6 +40,7 @@ def _start(context: Context, attempt: Attempt) -> None:
     is_outbid = attempt.seen_unfinished and attempt.offer.bid is not None
     patience = context.patience.port if is_outbid else max(context.patience.revive, limits.wait)
     context.doing("Starting the pod")
+    is_up = False
     for number in context.tries(patience):
         with contextlib.suppress(UnreachableError):
             if stop_age := channel.call("status")[0]["stop_age"]:
@@ -56,6 +57,7 @@ def _start(context: Context, attempt: Attempt) -> None:
             if found is None:
                 return context.give_up(attempt, Reason.LOST, "The pod is gone.")
             context.note(attempt, found)
+            is_up = found.state is PodState.RUNNING
             if found.state in (PodState.STOPPED, PodState.FAILED):
                 provider.start(pod)
             attempt.start_meter(context.clock.now())
@@ -65,6 +67,8 @@ def _start(context: Context, attempt: Attempt) -> None:
             context.doing(f"{activity}: {error}")
             if is_outbid and number >= _TRIES_WHEN_OUTBID:
                 break
+    # A container that runs has a disk worth keeping, and the fault may well be on our side.
+    attempt.seen_unfinished &= not is_up
     return context.move(attempt, Phase.STOPPING)
 
 

@@ -15,7 +15,8 @@ class Silence:
     def __init__(self, context: Context, attempt: Attempt) -> None:
         self._context = context
         self._attempt = attempt
-        self._heard_at: float | None = None
+        self._heard_at = self._informed_at = 0.0
+        """When the agent last answered, and when either it or the provider did, by wall time."""
         self._since: float | None = None
         self._running_since: float | None = None
         self._next_look = 0.0
@@ -25,7 +26,7 @@ class Silence:
     def broken(self) -> None:
         if self._warned:
             self._context.say("reconnected", "The pod answers again.")
-        self._heard_at = self._context.clock.now()
+        self._heard_at = self._informed_at = self._context.clock.now()
         self._since, self._running_since, self._warned = None, None, False
 
     def endure(self, cause: Exception) -> None:
@@ -55,11 +56,13 @@ class Silence:
                 raise ProviderError(OTHER_KEY)
         except ProviderError as error:
             self._running_since = None
-            self._was_running &= waited < context.patience.glance
             if waited >= context.patience.offline:
                 message = f"Neither the pod nor its provider answers ({error})."
                 raise HoldError(Conclusion.of(Outcome.UNREACHABLE, message)) from None
             return None
+        now = context.clock.now()
+        self._was_running &= now - self._informed_at < context.patience.glance
+        self._informed_at = now
         if pod is None:
             if context.absence_is_certain(attempt):
                 context.give_up(attempt, Reason.LOST, "The pod is gone.")
@@ -69,10 +72,11 @@ class Silence:
 
     def _stopped(self) -> None:
         """A stopped pod may hold a finished job, so it is started again to find out."""
-        context, attempt = self._context, self._attempt
-        attempt.stop_meter(context.clock.now())
+        context, attempt, now = self._context, self._attempt, self._context.clock.now()
+        attempt.stop_meter(now)
         if attempt.job_started:
-            attempt.seen_unfinished = self._was_running
+            may_be_its_own_doing = now - self._heard_at >= context.run.spec.limits.linger
+            attempt.seen_unfinished = self._was_running and not may_be_its_own_doing
             context.move(attempt, Phase.STOPPED)
         elif attempt.offer.bid:
             context.give_up(attempt, Reason.OUTBID, "The pod was outbid.")
@@ -81,7 +85,7 @@ class Silence:
 
     def _was_just_running(self) -> bool:
         context, attempt = self._context, self._attempt
-        gap = context.clock.now() - (self._heard_at or 0)
+        gap = context.clock.now() - self._heard_at
         closely = min(context.patience.glance, context.run.spec.limits.linger)
         return attempt.reason is None and attempt.job_exit_code is None and gap < closely
 

@@ -28,15 +28,14 @@ _ACTIVITIES = {
 
 
 def work(context: Context, attempt: Attempt) -> None:
-    worker = _Worker(context, attempt)
     silence = Silence(context, attempt)
+    worker = _Worker(context, attempt, silence)
     try:
         while attempt.phase is Phase.WORKING:
             twins.delete_any(context)
             try:
-                status = worker.poll()
-                silence.broken()
-                worker.respond(status)
+                worker.respond(worker.poll())
+                silence.broken()  # not sooner, or an upload that always fails would have no end
             except UnreachableError as error:
                 silence.endure(error)
     except AgentError as error:
@@ -47,8 +46,9 @@ def work(context: Context, attempt: Attempt) -> None:
 
 
 class _Worker:
-    def __init__(self, context: Context, attempt: Attempt) -> None:
+    def __init__(self, context: Context, attempt: Attempt, silence: Silence) -> None:
         self._context = context
+        self._silence = silence
         self._attempt = attempt
         self._channel = Channel(context.run, attempt)
         self._output = context.run.output_path(attempt)
@@ -137,6 +137,7 @@ class _Worker:
             context.say("no-checkpoint", text, level="warning")
 
         def progress(done: int, total: int) -> None:
+            self._silence.broken()
             context.doing(f"Uploading: {size(done)} of {size(total)}")
             if context.reason_to_stop(self._attempt):
                 raise UnreachableError("the upload was broken off")
