@@ -53,7 +53,7 @@ def test_results_that_cannot_be_saved_stay_on_a_stopped_pod(cloud):
 
 def test_detach_ps_logs_exec_and_cancel(cloud):
     cloud()
-    run_id = run_job(SLEEPS, "--detach", "--env", "SECRET=s").stdout.splitlines()[-1]
+    run_id = run_job(SLEEPS, "--detach", "--env", "SECRET=s").stdout.strip()
     eventually(lambda: podguard("logs", run_id[:4]).stdout == "ready\n")
     listed = [(run["id"], run["status"]) for run in podguard_json("ps")["runs"]]
     assert listed == [(run_id, "running")]
@@ -70,6 +70,22 @@ def test_detach_ps_logs_exec_and_cancel(cloud):
     assert (podguard_json("ps")["runs"], results()) == ([], {"partial": b"x"})
     assert podguard("logs", "-f", run_id).stdout == "ready\n"
     assert podguard("exec", run_id, "true").returncode == 2
+
+
+def test_detach_prints_the_id_alone_and_leaves_all_output_to_attach(cloud):
+    cloud()
+    done = podguard("run", "--detach", "--", "echo", "at once")
+    (run_id,) = done.stdout.split()
+    assert podguard("attach", run_id).stdout == "at once\n"
+
+
+def test_logs_and_exec_end_with_their_reader(cloud):
+    cloud()
+    ticks = "while echo tick; do sleep 0.1; done"
+    run_id = podguard("run", "--detach", "--", "sh", "-c", ticks).stdout.strip()
+    for arguments in (("logs", "-f", run_id), ("exec", run_id, "sh", "-c", ticks)):
+        assert run("sh", "-c", '"$@" | head -1', "sh", *PODGUARD, *arguments).stdout == "tick\n"
+    assert podguard_json("cancel", run_id)["outcome"] == "cancelled"
 
 
 def test_keep_on_failure_leaves_time_to_look(cloud):

@@ -116,13 +116,13 @@ def test_a_bad_scenario_is_named(text):
         scenario.parse(text, "mine.toml")
 
 
-def test_shell_completion():
-    env = {
-        "_PODGUARD_COMPLETE": "bash_complete",
-        "COMP_WORDS": "podguard run --boo",
-        "COMP_CWORD": "2",
-    }
-    assert podguard(env=env).stdout == "plain,--boot-timeout\n"
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("run --boo", "plain,--boot-timeout"), ("run tr", "file,tr"), ("run --env-file .", "file,.")],
+)
+def test_shell_completion(typed, offered):
+    line = {"COMP_WORDS": f"podguard {typed}", "COMP_CWORD": str(len(typed.split()))}
+    assert podguard(env={"_PODGUARD_COMPLETE": "bash_complete", **line}).stdout == f"{offered}\n"
 
 
 def test_what_version_1_stored_still_opens():

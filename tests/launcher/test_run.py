@@ -238,11 +238,14 @@ def test_a_third_ctrl_c_stops_watching_and_the_pod_is_deleted_all_the_same(cloud
 
 def test_a_command_without_a_script_on_a_network_volume(cloud):
     simulator = cloud(volumes=(Volume("vol1", "US-TX-3"),))
-    done = podguard("run", "--volume", "vol1:/data", "--json", "--", "sh", "-c", "echo $HF_HOME")
+    script = "printf $HF_HOME; printf unfinished >&2"
+    done = podguard("run", "--volume", "vol1:/data", "--json", "--", "sh", "-c", script)
     output, report = done.stdout.splitlines()
     assert output.endswith("volume-vol1/huggingface")
     assert json.loads(report)["exit_code"] == 0
-    assert "rented" in [json.loads(line)["event"] for line in done.stderr.splitlines()]
+    lines = done.stderr.splitlines()
+    lines.remove("unfinished")
+    assert "rented" in [json.loads(line)["event"] for line in lines]
     assert next(iter(simulator.world.pods.values())).request["dataCenterIds"] == ["US-TX-3"]
 
 

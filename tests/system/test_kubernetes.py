@@ -10,6 +10,8 @@ import sys
 import pytest
 from ruamel.yaml import YAML
 
+from podguard.images.facts import ImageFacts
+from podguard.kubernetes.workloads import Guard
 from podguard.sim.scenario import Image
 from tests.support import ROOT, eventually, parts, run, write
 from tests.support.rentals import podguard
@@ -54,6 +56,56 @@ spec:
     spec:
       containers: [{{name: main, image: "IMAGE", command: [serve], {GPU}}}]
 """
+SHARED = f"""\
+apiVersion: v1
+kind: List
+items:
+- apiVersion: v1
+  kind: Pod
+  metadata: {{name: one}}
+  spec: &spec
+    restartPolicy: Never
+    containers:
+    - &first {{name: first, image: "IMAGE", command: [train], {GPU}}}
+    - {{<<: *first, name: second}}
+    - &cpu {{<<: *first, name: cpu, resources: {{}}}}
+- {{apiVersion: v1, kind: Pod, metadata: {{name: two, namespace: kube-public}}, spec: *spec}}
+- {{apiVersion: v1, kind: Pod, metadata: {{name: cpu}}, spec: {{<<: *spec, containers: [*cpu]}}}}
+"""
+AS_WRITTEN = f"""\
+kind: Pod
+metadata:
+  annotations: {{build: 2024-13-01, at: 2024-01-01T10:00:00.123456789Z}}
+spec:
+  containers:
+  - name: main
+    image: IMAGE
+    command:
+    - sh  # why
+    - -c
+    - |
+      one
+      two
+    # - --debug
+    {GPU}
+"""
+AS_JSON = json.dumps(
+    {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": "json", "labels": {"on": "no"}, "annotations": {"mood": "🙂"}},
+        "spec": {
+            "containers": [
+                {
+                    "name": "main",
+                    "image": "IMAGE",
+                    "command": ["train"],
+                    **YAML(typ="safe").load(GPU),
+                }
+            ]
+        },
+    }
+)
 
 
 @pytest.fixture
@@ -93,6 +145,42 @@ def test_comments_order_and_the_users_alternatives_are_kept(guarded):
     assert guarded(text) == text
 
 
+def test_what_anchors_share_is_changed_in_each_place_on_its_own(guarded):
+    listed, *config_maps = YAML().load_all(guarded(SHARED))
+    one, two, cpu = (pod["spec"] for pod in listed["items"])
+    assert [len(each.get("volumeMounts", ())) for each in one["containers"]] == [1, 1, 0]
+    assert [len(each["command"]) for each in one["containers"]] == [4, 4, 1]
+    assert two == one
+    assert set(cpu) == {"restartPolicy", "containers"}
+    assert [each["metadata"].get("namespace") for each in config_maps] == [None, "kube-public"]
+
+
+def test_comments_scripts_dates_and_other_documents_stay_as_written(guarded):
+    untouched = "# Source: empty.yaml\n--- # settings\nkind:   ConfigMap\ndata: &d { a: b }\n---\n"
+    text = guarded(untouched + AS_WRITTEN)
+    assert text.startswith(untouched)
+    assert AS_WRITTEN[AS_WRITTEN.index("    - sh") :] in text
+    assert "2024-13-01" in text
+    assert "2024-01-01T10:00:00.123456789Z" in text
+
+
+def test_a_kind_that_cannot_be_gated_is_named_and_left_alone():
+    text = (
+        "apiVersion: batch.volcano.sh/v1alpha1\nkind: Job\nmetadata: {name: v}\n"
+        f"spec: {{tasks: [{{containers: [{{image: a, {GPU}}}]}}]}}\n"
+    )
+    done = podguard("k8s", "-", input=text)
+    assert (done.returncode, done.stdout) == (0, text)
+    assert "Job v has NO GATE" in done.stderr
+
+
+def test_an_images_own_command_is_kept_from_kubernetes_expansion():
+    pod = YAML().load(f"kind: Pod\nspec: {{containers: [{{name: a, image: a, {GPU}}}]}}")
+    image = ImageFacts("a", "a", command=(("sh", "-c"), ("echo $$ $(date)",)))
+    Guard(lambda _: image).apply([pod])
+    assert pod["spec"]["containers"][0]["command"][-3:] == ["sh", "-c", "echo $$$$ $$(date)"]
+
+
 def test_the_gate_in_the_config_map_runs(guarded):
     *_, config_map = YAML().load_all(guarded(OTHERS))
     write({"gate.pyz": base64.b64decode(config_map["binaryData"]["podguard-entrypoint.pyz"])})
@@ -101,7 +189,15 @@ def test_the_gate_in_the_config_map_runs(guarded):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "kind: [", "- a", "kind: Job\nspec: {}", "kind: Pod\nspec: {containers: 3}"]
+    "text",
+    [
+        "",
+        "kind: [",
+        "&a {kind: Pod, spec: *a}",
+        "- a",
+        "kind: Job\nspec: {}",
+        "kind: Pod\nspec: {containers: 3}",
+    ],
 )
 def test_a_bad_manifest_gets_one_line(text):
     done = podguard("k8s", "-", input=text)
@@ -191,7 +287,7 @@ def test_the_jobs_pod_lands_on_the_compatible_node_only(guarded, kubectl):
     for described in [("blackwell", "12.0", "13.0"), ("old-driver", "8.6", "12.2")]:
         assert kubectl("create", "-f", "-", input=node(*described)).returncode == 0
     for text, how in [
-        (OTHERS, ["--dry-run=server"]),
+        *((text, ["--dry-run=server"]) for text in (OTHERS, SHARED, AS_JSON)),
         ((ROOT / "examples/job.yaml").read_text(), []),
     ]:
         done = kubectl("apply", "--validate=strict", *how, "-f", "-", input=guarded(text))

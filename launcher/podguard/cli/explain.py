@@ -16,7 +16,7 @@ from . import options
 
 
 @click.command()
-@click.argument("log", default="-")
+@click.argument("log", default="-", shell_complete=options.files)
 @click.option("--gpu", help="The GPU, for a log that does not name it.")
 @options.as_json
 def explain(log: str, gpu: str | None, as_json: bool) -> int:

@@ -18,7 +18,7 @@ from . import options
 
 
 @click.command()
-@click.argument("target")
+@click.argument("target", shell_complete=options.files)
 @click.option("--gpu", help="Give a verdict for this GPU.")
 @options.for_a_described_machine
 @click.option("--deep", is_flag=True, help="Read an image's layers, and do not guess.")

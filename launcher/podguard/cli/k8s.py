@@ -12,18 +12,19 @@ from ..images.facts import learn
 from ..kubernetes.manifests import Manifest
 from ..kubernetes.workloads import Guard
 from ..plumbing import text
+from . import options
 
 
 @click.command()
-@click.argument("manifest")
+@click.argument("manifest", shell_complete=options.files)
 @click.option("--deep", is_flag=True, help="Read the images' layers, and do not guess.")
 def k8s(manifest: str, deep: bool) -> int:
     """Print MANIFEST (- for standard input) with the gate and a node affinity added."""
     content = text.read_piped() if manifest == "-" else text.read(Path(manifest))
     parsed = Manifest(content, "standard input" if manifest == "-" else manifest)
     guard = Guard(cache(partial(learn, deep=deep)))
-    guard.apply(parsed.documents)
+    config_maps = guard.apply(parsed.documents)
     for note in dict.fromkeys(guard.notes):
         print(f"podguard: {note}", file=sys.stderr)
-    sys.stdout.buffer.write(str(parsed).encode())
+    sys.stdout.buffer.write(parsed.write(config_maps).encode())
     return 0

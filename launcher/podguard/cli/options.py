@@ -73,10 +73,17 @@ class _Repeatable(click.Option):
         return None if value is None else [value]
 
 
+def files(context: click.Context, parameter: click.Parameter, typed: str) -> Any:
+    """Let the shell complete a path, which need not exist and so is not a `click.Path`."""
+    return click.Path().shell_complete(context, parameter, typed)
+
+
 def setting(name: str, text: str, **options: Any) -> Callable[[F], F]:
     """An option that can also be given as a `PODGUARD_*` variable."""
     variable = "PODGUARD_" + name.removeprefix("--").upper().replace("-", "_")
     kind = _Repeatable if options.get("multiple") else click.Option
+    if options.get("metavar") in ("PATH", "FILE", "DIR"):
+        options["shell_complete"] = files
     return click.option(name, cls=kind, help=text, envvar=variable, show_default=True, **options)
 
 

@@ -38,7 +38,9 @@ class TakesCommand(click.Command):
 
 
 @click.command(cls=TakesCommand, options_metavar="[OPTIONS]")
-@click.argument("script", required=False, metavar="[SCRIPT] [-- ARGS]")
+@click.argument(
+    "script", required=False, metavar="[SCRIPT] [-- ARGS]", shell_complete=options.files
+)
 @run_options.market
 @run_options.the_rest
 @options.setting("--detach", "Return once the job has started.", is_flag=True)

@@ -67,8 +67,9 @@ def ps(everything: bool, as_json: bool) -> int:
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run has ended.")
 def logs(run_id: str, follow: bool) -> int:
     """Print a run's output from its start. Ctrl-C here leaves the run alone."""
-    store = Store()
-    Watcher(store, store.find(run_id), OutputOnly(), resume=False).follow(lambda: not follow)
+    store, view = Store(), OutputOnly()
+    watcher = Watcher(store, store.find(run_id), view, resume=False)
+    watcher.follow(until=lambda: not (follow and view.has_reader))
     return 0
 
 
@@ -94,8 +95,8 @@ def exec_(run_id: str, command: tuple[str, ...], interactive: bool, tty: bool) -
     command = command[1:] if command[:1] == ("--",) else command
     if not command:
         raise click.UsageError("name a command to run, such as: podguard exec RUN -- ls")
-    run, show = Store().find(run_id), OutputOnly().output
-    return remote_command.execute(run, command, show, interactive=interactive, terminal=tty)
+    run, view = Store().find(run_id), OutputOnly()
+    return remote_command.execute(run, command, view, interactive=interactive, terminal=tty)
 
 
 @click.command()

@@ -38,23 +38,28 @@ def watch(
             store.request_cancel(run.id, number)
             view.note(_REPLIES[len(handled)])
             handled.append(number)
-        may_detach = detach and watcher.job_has_started and not received
-        return may_detach or len(received) > len(_REPLIES)
+        return len(received) > len(_REPLIES)
+
+    def detaches_at(event: str) -> bool:
+        return detach and event == "job-started" and not received
 
     for note in (*notes, f"Run {run.id}."):
         view.note(note)
-    watcher.follow(is_done)
+    if watcher.follow(is_done, up_to=detaches_at):
+        if as_json:
+            print_json(report_of(store.find(run.id), time.time()))
+        else:
+            view.note(_how_to_come_back(run))
+            print(run.id)
+        return 0
     run = _at_rest(store, run)
     if as_json:
         print_json(report_of(run, time.time()))
-    elif run.state is not State.ACTIVE:
+    if run.state is State.ACTIVE or not run.conclusion:
+        return 128 + received[0] if received else 0
+    if not as_json:
         print(progress.closing_words(run), file=sys.stderr)
-    elif detach and not received:
-        view.note(_how_to_come_back(run))
-        print(run.id)
-    if run.state is not State.ACTIVE and run.conclusion:
-        return run.conclusion.exit_code
-    return 128 + received[0] if received else 0
+    return run.conclusion.exit_code
 
 
 def _at_rest(store: Store, run: Run) -> Run:

@@ -23,6 +23,8 @@ _REPEAT_ACTIVITY_AFTER = 30
 class OutputOnly:
     """Shows the job's output and nothing else. The other views add to it."""
 
+    has_reader = True
+
     def output(self, stream: int, data: bytes) -> None:
         target = sys.stdout if stream == protocol.STDOUT else sys.stderr
         try:
@@ -30,6 +32,7 @@ class OutputOnly:
             target.buffer.flush()
         except BrokenPipeError:  # `| head` is no reason to stop watching over the run
             os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
+            self.has_reader = False
 
     def event(self, event: dict[str, Any]) -> None:
         pass
@@ -126,8 +129,23 @@ class JsonLines(OutputOnly):
         ]
         printer = structlog.PrintLogger(sys.stderr)
         self._log = structlog.wrap_logger(printer, processors, run=run_id, simulated=simulated)
+        self._line_is_open: dict[int, bool] = {}
+
+    def output(self, stream: int, data: bytes) -> None:
+        super().output(stream, data)
+        stream = stream if stream == protocol.STDOUT else protocol.STDERR
+        self._line_is_open[stream] = not data.endswith(b"\n")
+
+    def close(self) -> None:
+        self._end_line(protocol.STDOUT)
+
+    def _end_line(self, stream: int) -> None:
+        """JSON starts on a line of its own, although the job has left one unfinished."""
+        if self._line_is_open.get(stream):
+            self.output(stream, b"\n")
 
     def event(self, event: dict[str, Any]) -> None:
+        self._end_line(protocol.STDERR)
         level, text, findings = event["level"], event["text"], event["findings"]
         self._log.info(event["event"], level=level, text=text, findings=findings)
 

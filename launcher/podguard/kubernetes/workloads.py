@@ -39,28 +39,29 @@ class Guard:
         self._namespaces: dict[str | None, None] = {}
         self.notes: list[str] = []
 
-    def apply(self, documents: list[Any]) -> None:
-        """Change the documents in place, and add a ConfigMap with the gate where one is needed."""
+    def apply(self, documents: list[Any]) -> list[Any]:
+        """Change the documents in place, and return the ConfigMaps with the gate that they need."""
         found = False
-        for workload in _workloads(documents):
-            name = f"{workload['kind']} {(workload.get('metadata') or {}).get('name', '')}".strip()
+        for kind, item in _objects(documents):
+            name = f"{kind} {_metadata(item).get('name', '')}".strip()
             try:
-                found |= self._guard(workload, name)
+                if _is_workload(kind, item):
+                    found |= self._guard(item, kind, name)
+                elif _holds_gpu_container(item):
+                    found = True
+                    self.notes.append(f"{name} has NO GATE: podguard does not know this kind.")
             except (KeyError, TypeError, AttributeError) as error:
-                problem = (
-                    f"lacks {error}"
-                    if isinstance(error, KeyError)
-                    else "has a field of the wrong type"
-                )
+                is_missing = isinstance(error, KeyError)
+                problem = f"lacks {error}" if is_missing else "has a field of the wrong type"
                 raise UsageError(
                     f"{name} {problem}; `kubectl apply --dry-run=server` shows where"
                 ) from None
-        documents += map(self._config_map_in, self._namespaces)
         if not found:
             self.notes.append("No container asks for nvidia.com/gpu, so nothing was changed.")
+        return [self._config_map_in(namespace) for namespace in self._namespaces]
 
-    def _guard(self, workload: Any, name: str) -> bool:
-        path = _POD_SPECS[workload["kind"]]
+    def _guard(self, workload: Any, kind: str, name: str) -> bool:
+        path = _POD_SPECS[kind]
         pod = _descend(workload, path)
         containers = [
             c for c in [*(pod.get("initContainers") or ()), *pod["containers"]] if _wants_gpu(c)
@@ -79,18 +80,18 @@ class Guard:
         mounted = [self._add_gate(c, image) for c, image in zip(containers, images, strict=True)]
         if any(mounted):
             _extend(pod, "volumes", {"name": _VOLUME, "configMap": {"name": self._config_map}})
-            self._namespaces[(workload.get("metadata") or {}).get("namespace")] = None
-        if workload["kind"] in ("Job", "CronJob") and pod.get("restartPolicy") == "Never":
+            self._namespaces[_metadata(workload).get("namespace")] = None
+        if kind in ("Job", "CronJob") and pod.get("restartPolicy") == "Never":
             _add_failure_policy(_descend(workload, path[:-2]), containers)
         return True
 
     def _add_gate(self, container: Any, image: ImageFacts) -> bool:
         """Return whether the container now needs the gate's volume."""
-        command = list(container.get("command") or ())
+        command = container.get("command")
         if not command and image.command:
-            # A command hides the image's CMD too. Kubernetes expands $(NAME); Docker does not.
-            entrypoint, default = ([w.replace("$(", "$$(") for w in part] for part in image.command)
-            command = entrypoint + ([] if container.get("args") else default)
+            # A command hides the image's CMD too. Kubernetes expands `$`; Docker does not.
+            entrypoint, default = ([w.replace("$", "$$") for w in part] for part in image.command)
+            command = words(entrypoint + ([] if container.get("args") else default))
         elif not command:
             self.notes.append(
                 f"Container {container['name']} has NO GATE: it names no command, and its image's "
@@ -99,7 +100,9 @@ class Guard:
             return False
         if is_gated(command):
             return False
-        container["command"] = words(["python3", f"{_MOUNT}/{_FILE}", "--", *command])
+        for word in reversed(words(["python3", f"{_MOUNT}/{_FILE}", "--"])):
+            command.insert(0, word)  # into the user's own list, which holds their comments
+        container["command"] = command
         _extend(container, "volumeMounts", {"name": _VOLUME, "mountPath": _MOUNT, "readOnly": True})
         return True
 
@@ -113,13 +116,36 @@ class Guard:
         }
 
 
-def _workloads(documents: list[Any]) -> Iterator[Any]:
-    for document in documents:
-        kind = document.get("kind") if isinstance(document, dict) else None
-        if kind == "List":
-            yield from _workloads(document.get("items") or [])
-        elif isinstance(kind, str) and kind in _POD_SPECS:
-            yield document
+def _objects(documents: Any, listed_kind: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each object with its kind, which the items of a `JobList` may leave out."""
+    for item in documents if isinstance(documents, list) else ():
+        if isinstance(item, dict):
+            kind = str(item.get("kind", listed_kind))
+            if kind.endswith("List"):
+                yield from _objects(item.get("items"), kind.removesuffix("List"))
+            else:
+                yield kind, item
+
+
+def _metadata(item: Any) -> Any:
+    return item["metadata"] if isinstance(item.get("metadata"), dict) else {}
+
+
+def _is_workload(kind: str, item: Any) -> bool:
+    """Add-ons reuse the names of kinds: some with the usual pod template, some without."""
+    if kind not in _POD_SPECS or "." not in str(item.get("apiVersion")):
+        return kind in _POD_SPECS
+    try:
+        return "containers" in _descend(item, _POD_SPECS[kind])
+    except (KeyError, TypeError):
+        return False
+
+
+def _holds_gpu_container(node: Any) -> bool:
+    if isinstance(node, dict):
+        is_container = "image" in node and isinstance(node.get("resources"), dict)
+        return (is_container and _wants_gpu(node)) or _holds_gpu_container([*node.values()])
+    return isinstance(node, list) and any(map(_holds_gpu_container, node))
 
 
 def _descend(node: Any, path: tuple[str, ...]) -> Any:
@@ -147,8 +173,7 @@ def _add_affinity(pod: Any, options: list[list[affinity.Expression]]) -> None:
         return
     node = pod
     for key in ("affinity", "nodeAffinity", _REQUIRED):
-        # A copy, since the user may share this part with another workload through an anchor.
-        node[key] = copy.copy(node.get(key)) or {}
+        node[key] = node.get(key) or {}
         node = node[key]
     terms = []
     for theirs in node.get("nodeSelectorTerms") or [{}]:
@@ -171,7 +196,5 @@ def _add_failure_policy(job: Any, containers: list[Any]) -> None:
 
 
 def _extend(parent: Any, key: str, *items: Any) -> None:
-    existing = parent.get(key)
-    is_shared = getattr(getattr(existing, "anchor", None), "value", None)
-    parent[key] = list(existing) if is_shared else existing or []
+    parent[key] = parent.get(key) or []
     parent[key].extend(items)

@@ -12,8 +12,8 @@ import termios
 import threading
 import time
 import tty
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.errors import PodguardError, UsageError
@@ -26,7 +26,11 @@ from .orders import job_of
 
 _PATIENCE = 30
 
-Show = Callable[[int, bytes], None]
+
+class Screen(Protocol):
+    has_reader: bool
+
+    def output(self, stream: int, data: bytes) -> None: ...
 
 
 class PodGoneError(PodguardError):
@@ -34,7 +38,7 @@ class PodGoneError(PodguardError):
 
 
 def execute(
-    run: Run, command: Sequence[str], show: Show, *, interactive: bool, terminal: bool
+    run: Run, command: Sequence[str], screen: Screen, *, interactive: bool, terminal: bool
 ) -> int:
     if keys.is_among(command):
         raise UsageError("the command holds your account key, which must not enter a pod")
@@ -54,7 +58,7 @@ def execute(
     with _raw_input() if terminal and interactive and os.isatty(0) else contextlib.nullcontext():
         if interactive:
             _in_background(session.send_input)
-        return session.show_output(show)
+        return session.show_output(screen)
 
 
 class _Session:
@@ -79,7 +83,7 @@ class _Session:
             self.call("exec_write", data, offset=offset)
             offset += len(data)
 
-    def show_output(self, show: Show) -> int:
+    def show_output(self, screen: Screen) -> int:
         offset, pending = 0, b""
         while True:
             answer, data = self.call("exec_read", offset=offset)
@@ -87,7 +91,9 @@ class _Session:
                 return int(answer["exit_code"])
             offset, buffer = offset + len(data), io.BytesIO(pending + data)
             for stream, block in protocol.frames(buffer):
-                show(stream, block)
+                screen.output(stream, block)
+            if not screen.has_reader:
+                self.call("exec_signal", signal=signal.SIGPIPE)
             pending = buffer.read()
 
 

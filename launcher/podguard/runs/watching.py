@@ -44,25 +44,32 @@ class Watcher:
         self._saved = (place, 0.0)
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._started = (0, 0.0)
-        self.job_has_started = False
 
-    def follow(self, until: Callable[[], bool] = lambda: False, *, revive: bool = True) -> None:
-        """Show the run until it has come to rest or `until` says so."""
+    def follow(
+        self,
+        until: Callable[[], bool] = lambda: False,
+        *,
+        up_to: Callable[[str], bool] = lambda _: False,
+    ) -> bool:
+        """Show the run until it has come to rest or `until` says so.
+
+        An event that `up_to` picks is the last thing shown. Return whether there was one.
+        """
         try:
             while True:
                 state, activity = self._store.status(self._run.id)
-                self.catch_up()
+                if self._catch_up(up_to):
+                    return True
                 if state is not State.ACTIVE or until():
-                    return
-                if revive:
-                    self._ensure_owner()
+                    return False
+                self._ensure_owner()
                 self._view.activity(activity)
                 time.sleep(_POLL)
         finally:
             self._save_place(at_once=True)
             self._view.close()
 
-    def catch_up(self) -> None:
+    def _catch_up(self, up_to: Callable[[str], bool]) -> bool:
         """Show events and output in the order in which they happened."""
         path = self._run.folder / f"output-{self._attempt}"
         attempt, size = self._attempt, path.stat().st_size if path.exists() else 0
@@ -73,13 +80,15 @@ class Watcher:
             self._show_output(event["offset"])
             self._view.event(event)
             self._event = number
-            self.job_has_started |= event["event"] == "job-started"
+            if up_to(event["event"]):
+                return True
         if attempt == self._attempt:
             self._show_output(size)
         self._save_place()
+        return False
 
-    def _show_output(self, up_to: int | None) -> None:
-        if up_to is not None and self._offset >= up_to:
+    def _show_output(self, end: int | None) -> None:
+        if end is not None and self._offset >= end:
             return
         path = self._run.folder / f"output-{self._attempt}"
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
@@ -87,7 +96,7 @@ class Watcher:
             for stream, data in protocol.frames(file):
                 self._view.output(stream, data)
                 self._offset = file.tell()
-                if up_to is not None and self._offset >= up_to:
+                if end is not None and self._offset >= end:
                     break
 
     def _save_place(self, *, at_once: bool = False) -> None:
