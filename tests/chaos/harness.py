@@ -17,12 +17,20 @@ from tests.support.rentals import A40, RTX_4090, settings_for, simulator
 from . import launcher
 
 JOB = """\
-import glob, os, time
+import glob, os, sys, time
 diary, pod = os.environ["DIARY"], os.environ.get("RUNPOD_POD_ID") or os.environ["CONTAINER_ID"]
 def note(*words):
     with open(f"{diary}/diary", "a") as file:
         print(*words, file=file)
 note("saw", ascii([*os.environ.values(), *(open(name).read() for name in glob.glob("*.txt"))]))
+if "--checkpoint" in sys.argv:
+    for path in glob.glob("state/step"):
+        note("resumed", open(path).read() or "nothing")
+    os.makedirs("state", exist_ok=True)
+    open("state/step", "w").write("whole")
+    time.sleep(0.8)
+    saving = open("state/step", "wb", buffering=0)
+    saving.write(b"half")
 note("started", pod)
 while not os.path.exists(f"{diary}/go-{pod}"):
     time.sleep(0.02)
@@ -56,6 +64,7 @@ def play(schedule, safeguard=None, patience=150):
             "kills": game.kills,
             "pods": len(cloud.world.pods) - 1,
             "finished": game.has_finished,
+            "resumes": len(game.resumed_from),
         }
 
 
@@ -80,6 +89,10 @@ class _Game:
     @property
     def has_finished(self):
         return any(what == "finished" for what, _ in self.diary)
+
+    @property
+    def resumed_from(self):
+        return [state for what, state in self.diary if what == "resumed"]
 
     def play(self):
         schedule, world = self.schedule, self.world
@@ -108,7 +121,7 @@ class _Game:
         is_named = any(f"/{foreign.id}" in call.target for call in world.calls)
         if foreign.state != "starting" or is_named:
             complaints.append("a foreign pod was touched")
-        return complaints + self._judge_job() + self._judge_secrecy()
+        return complaints + self._judge_job() + self._judge_checkpoint() + self._judge_secrecy()
 
     def _arguments(self):
         schedule = self.schedule
@@ -120,6 +133,7 @@ class _Game:
             *["--volume", _VOLUME] * schedule.volume,
             *["--restartable"] * schedule.restartable,
             *["--spot"] * schedule.spot,
+            *["--checkpoint-dir", "state", "--", "--checkpoint"] * schedule.checkpoint,
         ]
 
     def _add_foreign_pod(self):
@@ -173,7 +187,7 @@ class _Game:
             return database.execute("SELECT state FROM runs").fetchone()[0]
 
     def _judge_job(self):
-        events = [what for what, _ in self.diary if what != "saw"]
+        events = [what for what, _ in self.diary if what in ("started", "finished")]
         if not self.has_finished:
             return ["the job could have finished, but did not"] * self.schedule.must_finish
         complaints = []
@@ -187,6 +201,9 @@ class _Game:
         if _RESULT not in (path.read_bytes() for path in places):
             complaints.append("the result was lost")
         return complaints
+
+    def _judge_checkpoint(self):
+        return [f"resumed from {state}" for state in self.resumed_from if state != "whole"]
 
     def _judge_secrecy(self):
         files = [

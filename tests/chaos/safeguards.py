@@ -116,6 +116,12 @@ SAFEGUARDS = {
         Schedule(),
         "lost",
     ),
+    "only whole checkpoints": (
+        "podguard.link.copies.last_checkpoint",
+        lambda _: lambda run: next(run.results_folder.glob("state"), None),
+        Schedule(midway=("restart",), checkpoint=True),
+        "resumed from half",
+    ),
     "only our own pods": (
         "podguard.runs.sweep._Sweeper.sweep",
         _sweep_by_prefix,

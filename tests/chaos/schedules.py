@@ -39,6 +39,8 @@ class Schedule:
     listing_lag: float = 0
     volume: bool = False
     restartable: bool = True
+    checkpoint: bool = False
+    """Whether the job is in the middle of a save when `midway` befalls its pod."""
     spot: bool = False
     broke: bool = False
 
@@ -81,6 +83,7 @@ def draw(seed):
         afterwards=worst if chance.random() < 0.3 else schedule.afterwards,
         unheard=chance.random() < 0.5,
         cancel_at=chance.randint(1, schedule.kills[0]) if chance.random() < 0.08 else None,
+        checkpoint=schedule.restartable and not volume and chance.random() < 0.4,
     )
 
 
