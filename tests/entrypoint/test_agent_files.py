@@ -68,6 +68,7 @@ def test_listing_leaves_out_caches_environments_and_pipes():
         }
     )
     os.mkfifo("job/pipe")
+    os.symlink("loop", "job/loop")
     os.symlink("d", "job/latest")
     os.symlink("../data", "job/data")
     listed = {entry.name: entry.link for entry in walk("job", skip_caches=True)}

@@ -1,6 +1,9 @@
 """What becomes of a checkpoint folder whose job died in the middle of a save."""
 
 import io
+import json
+import math
+import os
 import tarfile
 import zipfile
 from pathlib import Path
@@ -28,44 +31,66 @@ COPY = {"model": b"1", "optimiser": b"1"}
 AT_REST = {"model": b"55", "optimiser": b"55"}
 
 
-@pytest.mark.parametrize(
-    ("last_save", "recovered", "set_aside"),
-    [
-        ({}, AT_REST, {}),
-        ({"model": ZIP}, {**AT_REST, "model": ZIP}, {}),
-        ({"model.tmp": ZIP[:-9]}, AT_REST, {"model.tmp": ZIP[:-9]}),
-        ({"6/a": ZIP, "6/b": b"?"}, AT_REST, {"6/a": ZIP, "6/b": b"?"}),
-        ({"model": b"?"}, COPY, {**AT_REST, "model": b"?"}),
-    ],
-    ids=["none", "plainly whole", "to a temporary name", "to a new folder", "in place"],
-)
-def test_the_newest_whole_checkpoint_is_recovered_and_nothing_deleted(
-    last_save, recovered, set_aside
-):
+def killed_after(last_save, *, while_writing=None):
+    """Leave a folder as a job does that is killed, perhaps with one of these files still open."""
     write(COPY, "copy")
     with tarfile.open("copy.tar", "w") as archive:
         for name in COPY:
             archive.add(f"copy/{name}", name)
     write(AT_REST, "folder")
-    Witness("folder", ".").watch(is_over=lambda: True)
-    write(last_save, "folder")
-    assert Witness("folder", ".").recover("copy.tar", "aside") == bool(set_aside)
-    assert (files_in("folder"), files_in("aside")) == (recovered, set_aside)
+    witness = Witness("folder", ".")
+    witness.watch()
+    if not while_writing:
+        witness.stop(job_was_killed=True)
+    with open(f"folder/{while_writing}" if while_writing else os.devnull, "a"):
+        write(last_save, "folder")
+        eventually(lambda: not while_writing or while_writing in notes()["open"])
+        witness.stop(job_was_killed=True)
+    return Witness("folder", ".")
+
+
+def notes():
+    return json.loads(Path("checkpoint.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("last_save", "unclosed"),
+    [({"model.tmp": ZIP[:-9]}, None), ({"6/a": ZIP, "6/b": ZIP[:-9]}, None), ({"6": b"?"}, "6")],
+)
+def test_a_save_that_was_cut_short_is_set_aside_and_the_one_before_it_used(last_save, unclosed):
+    assert killed_after(last_save, while_writing=unclosed).recover("copy.tar", "aside", math.inf)
+    assert (files_in("folder"), files_in("aside")) == (AT_REST, last_save)
     assert not Path("folder/6").exists()
 
 
-def test_without_a_copy_a_doubtful_checkpoint_is_better_than_none():
-    write(AT_REST, "folder")
-    Witness("folder", ".").watch(is_over=lambda: True)
-    write({"model": "?"}, "folder")
-    assert not Witness("folder", ".").recover(None, "aside")
-    assert files_in("folder") == {**AT_REST, "model": b"?"}
+def test_a_save_in_place_is_undone_from_the_copy_and_without_one_left_to_the_job():
+    witness = killed_after({"model": b"?"}, while_writing="model")
+    assert not witness.recover(None, "aside", math.inf)
+    assert witness.recover("copy.tar", "aside", math.inf)
+    assert (files_in("folder"), files_in("aside")) == (COPY, {**AT_REST, "model": b"?"})
 
 
-def test_a_save_is_trusted_once_it_has_come_to_rest():
-    witness, over = Witness("folder", "."), []
-    witness.watch(is_over=lambda: bool(over))
+@pytest.mark.parametrize(
+    ("last_save", "dead_by"),
+    [({"model": ZIP, "state.json": b"{}"}, math.inf), ({"another-runs": ZIP[:-9]}, 0)],
+)
+def test_what_is_merely_new_or_not_the_jobs_stays(last_save, dead_by):
+    assert not killed_after(last_save).recover("copy.tar", "aside", dead_by)
+    assert files_in("folder") == {**AT_REST, **last_save}
+
+
+@pytest.mark.parametrize(("content", "is_in_doubt"), [(ZIP, False), (b"?", True)])
+def test_a_file_written_just_before_a_kill_is_in_doubt_unless_its_format_tells(
+    content, is_in_doubt
+):
+    assert killed_after({"model": content}).has_doubts() == is_in_doubt
+
+
+def test_a_save_is_trusted_once_it_has_come_to_rest_or_the_job_has_exited_by_itself():
+    witness = Witness("folder", ".")
+    witness.watch()
     write(AT_REST, "folder")
-    assert witness.doubtful()
-    eventually(lambda: not witness.doubtful())
-    over.append(True)
+    eventually(lambda: not witness.has_doubts())
+    write(COPY, "folder")
+    witness.stop(job_was_killed=False)
+    assert not witness.has_doubts()

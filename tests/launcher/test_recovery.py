@@ -1,5 +1,7 @@
 """Bad hosts, lost pods, and the checkpoint that comes along."""
 
+import json
+import os
 import signal
 from pathlib import Path
 
@@ -126,9 +128,10 @@ os.mkdir("state"), open("state/1", "w").close(), print("ready")
     kill_the_launcher(process, run_id)
     (folder,) = only_pod(simulator).workspace.glob(".podguard/*")
     Path("../go").touch()
-    eventually(lambda: '"2"' in (folder / "checkpoint.json").read_text())
+    notes = folder / "checkpoint.json"
+    eventually(lambda: "2" in json.loads(notes.read_text())["at_rest"])
     Path("../doom").touch()
-    eventually((folder / "job/state/3").exists)
+    eventually(lambda: "3" in json.loads(notes.read_text())["open"])
     with simulator.world.lock:
         simulator.world.delete(only_pod(simulator), "fault")
     done = podguard("attach", run_id)
@@ -148,6 +151,23 @@ def test_a_save_that_a_cancel_cut_short_is_kept_beside_the_last_whole_one(cloud)
     process.send_signal(signal.SIGINT)
     assert "state.last-whole" in process.communicate()[1]
     assert results() == {"state/step": b"new?", "state.last-whole/step": b"old"}
+
+
+def test_a_job_that_saves_and_fails_when_its_container_is_stopped_goes_on_from_that_save(cloud):
+    cloud()
+    source = """if 1:
+        import os, signal, sys, time
+        if os.path.exists("state"):
+            sys.exit(print(open("state/model").read()))
+        def save(*_):
+            os.mkdir("state")
+            for name in ("model", "optimiser"): open(f"state/{name}", "w").write("saved")
+            sys.exit(1)  # as torchrun does
+        signal.signal(signal.SIGTERM, save)
+        print("ready"), print(os.getppid()), time.sleep(600)"""
+    process, _ = start_job(source, "--checkpoint-dir", "state")
+    os.kill(int(process.stdout.readline()), signal.SIGTERM)
+    assert (process.communicate()[0], process.returncode) == ("saved\n", 0)
 
 
 def test_a_file_that_a_moved_job_begins_anew_is_kept(cloud):

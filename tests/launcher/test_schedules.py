@@ -1,22 +1,29 @@
 """Scheduled runs."""
 
+import os
 import plistlib
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import time
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
 import torch
 
+from podguard.cli import scheduled_runs
+from podguard.link.copies import last_checkpoint
 from podguard.records.conclusion import Conclusion, Outcome
 from podguard.records.run import State
 from podguard.records.spec import Results
 from podguard.records.store import Store
 from podguard.runs.preparing import unplanned
+from podguard.runs.report import post_report
 from podguard.schedules import install
 from podguard.schedules.store import Schedule, Schedules
 from podguard.schedules.tick import tick
@@ -24,7 +31,7 @@ from podguard.sim.scenario import Fault, Gpu, Host, Image
 from podguard.sim.world import ACCOUNT_KEY
 from tests.support import ROOT, eventually, parts, run, write
 from tests.support.machines import card
-from tests.support.rentals import A40, BLACKWELL, PODGUARD, podguard, podguard_json
+from tests.support.rentals import A40, BLACKWELL, PODGUARD, only_pod, podguard, podguard_json
 
 DAY = 86400
 
@@ -32,7 +39,7 @@ DAY = 86400
 SUCCESS = Conclusion.of(Outcome.SUCCEEDED, "")
 
 
-def ticks(cron, start, seconds, *, conclusion=SUCCESS, every=60):
+def ticks(cron, start, seconds, *, conclusion=SUCCESS, every=60, notify=None):
     """Tick through some time in New York, and return when runs started."""
     schedules, store, zone, started = Schedules(), Store(), ZoneInfo("America/New_York"), []
     begin = int(datetime.fromisoformat(start).replace(tzinfo=zone).timestamp())
@@ -40,32 +47,30 @@ def ticks(cron, start, seconds, *, conclusion=SUCCESS, every=60):
 
     def start_run(order):
         started.append(f"{datetime.fromtimestamp(now, zone):%d %H:%M}")
-        made = unplanned(order.run_id, "runpod", Results(""), "job")
+        made = unplanned(order.run_id, "runpod", order.apply_to(Results("", notify=notify)), "job")
         if conclusion:
             made.state, made.conclusion, made.ended = State.ENDED, conclusion, now
         store.save(made)
+        post_report(made, now)
 
     for now in range(begin, begin + seconds, every):
         list(tick(schedules, store, now, start_run))
     return started
 
 
-def make_due(name):
+def make_due(name, by=2 * DAY):
     schedules = Schedules()
     schedule = next(each for each in schedules.all() if each.name == name)
-    schedule.handled_until -= 2 * DAY
+    schedule.handled_until -= by
     schedules.save(schedule)
 
 
 def last_run():
-    return eventually(
-        lambda: (
-            (r := podguard_json("schedule", "list")["schedules"][0]["last"])["exit_code"]
-            is not None
-            and r
-        ),
-        200,
-    )
+    def if_ended():
+        report = podguard_json("schedule", "list")["schedules"][0]["last"]
+        return report if report["exit_code"] is not None else None
+
+    return eventually(if_ended, 200)
 
 
 def test_a_slot_runs_once_across_daylight_saving_changes():
@@ -95,6 +100,44 @@ def test_a_slot_is_retried_only_when_that_could_help(outcome, exit_code, retries
     assert started == ["01 03:00", *retries]
 
 
+@pytest.mark.parametrize(("cron", "runs", "posts"), [("0 3 * * *", 4, 1), ("@hourly", 15, 5)])
+def test_the_last_try_of_each_slot_is_posted(webhook, cron, runs, posts):
+    failure = Conclusion.of(Outcome.NO_POD, "")
+    started = ticks(cron, "2026-06-01", DAY // 4, conclusion=failure, notify=webhook[0])
+    assert (len(started), len(webhook[1])) == (runs, posts)
+
+
+def test_a_retry_goes_on_from_the_checkpoint_of_the_try_before(cloud):
+    simulator = cloud()
+    source = """if 1:
+        import os, sys, time
+        if os.path.exists("state"): sys.exit(print(os.readlink("state/latest")))
+        os.mkdir("state"), os.symlink("step", "state/latest"), open("state/step", "w").close()
+        time.sleep(600)"""
+    write({"job.py": source})
+    os.symlink("loop", "loop")
+    arguments = ("job.py", "--checkpoint-dir", "state", "--max-attempts", "1")
+    podguard("schedule", "add", "job", "--cron", "0 0 29 2 *", "--", *arguments)
+    make_due("job", 8 * 366 * DAY)
+    first = podguard_json("schedule", "tick")["slots"][0]["run"]
+    eventually(lambda: last_checkpoint(Store().find(first)))
+    with simulator.world.lock:
+        simulator.world.delete(only_pod(simulator), "fault")
+    assert last_run()["outcome"] == "no-pod"
+    start = partial(scheduled_runs.start, store=Store())
+    (retry,) = tick(Schedules(), Store(), time.time() + 301, start)
+    assert podguard("logs", "-f", retry.run).stdout == "step\n"
+
+
+def test_a_defect_in_one_schedule_is_reported_and_holds_up_no_other(monkeypatch):
+    monkeypatch.setattr(scheduled_runs, "request_of", lambda *_: 1 / 0)
+    schedules, store = Schedules(), Store()
+    for name in ("a", "b"):
+        schedules.save(Schedule(name, "@daily", "UTC", ".", ("job.py",), {}, 0, 0))
+    slots = tick(schedules, store, time.time(), partial(scheduled_runs.start, store=store))
+    assert [store.find(slot.run).conclusion.outcome for slot in slots] == ["error", "error"]
+
+
 def test_a_scheduled_spot_job_ends_with_the_weights_of_an_uninterrupted_run(cloud, webhook):
     gpus = (Gpu(BLACKWELL, 0.2), Gpu("NVIDIA L4", 0.3, hosts=(Host(fault="ecc"),)), Gpu(A40, 0.4))
     faults = tuple(Fault("outbid", when=f"epoch {epoch}:", delay=0.2) for epoch in (2, 4, 6))
@@ -102,17 +145,7 @@ def test_a_scheduled_spot_job_ends_with_the_weights_of_an_uninterrupted_run(clou
         provider="vast", gpus=gpus, images=(Image(torch="2.4.1+cu124"),), faults=faults
     )
     shutil.copy(ROOT / "examples/train.py", ".")
-    arguments = (
-        "train.py",
-        "--spot",
-        "--checkpoint-dir",
-        "checkpoints",
-        "--budget",
-        "3",
-        "--",
-        "--pause",
-        "1",
-    )
+    arguments = shlex.split("train.py --spot --checkpoint-dir checkpoints --budget 3 -- --pause 1")
     added = podguard(
         "schedule", "add", "nightly", "--cron", "@daily", "--notify", webhook[0], "--", *arguments
     )
@@ -181,14 +214,9 @@ def test_installing_twice_keeps_the_crontab_and_adds_one_line(monkeypatch):
         }
     )
     Path("bin/crontab").chmod(0o755)
+    path = {"PATH": f"{Path('bin').absolute()}:/bin"}
     for _ in range(2):
-        podguard(
-            "schedule",
-            "install",
-            "--scheduler",
-            "cron",
-            env={"PATH": f"{Path('bin').absolute()}:/bin"},
-        )
+        podguard("schedule", "install", "--scheduler", "cron", env=path)
     assert re.fullmatch(r"@daily mine\n\* .* schedule tick .*\n", Path("table").read_text())
 
 

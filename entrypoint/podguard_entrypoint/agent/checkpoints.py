@@ -13,7 +13,7 @@ import zipfile
 from .listing import Entry, being_written, version_of, walk
 
 QUIET = 1.0
-_LOG = re.compile(r"\.(log|out|err|csv|tsv|jsonl|wandb)$|\.tfevents\.|log[^/]*\.txt$")
+_LOG = re.compile(r"\.(log|out|err|csv|tsv|jsonl|txt|wandb)$|\.tfevents\.")
 _COPY_UP_TO = 256 << 20
 _MAX_HEADER = 100 << 20
 
@@ -33,9 +33,9 @@ class Snapshots:
         before = sorted(walk(folder))
         if self._staged and before == self._originals:
             return self._staged
-        files = _state_files(before)
+        files = state_files(before)
         if len(files) > 1:
-            newest = max(int(entry.version.split("-", 1)[1]) for entry in files) / 1e9
+            newest = max(entry.modified for entry in files)
             time.sleep(min(QUIET, max(0, newest + QUIET - time.time())))
         if not files or being_written() & {entry.path for entry in files}:
             return None
@@ -44,31 +44,21 @@ class Snapshots:
         with contextlib.suppress(OSError):
             os.makedirs(self._staging)
             staged = [_set_aside(entry, f"{self._staging}/{n}") for n, entry in enumerate(before)]
-            if _state_files(sorted(walk(folder))) == files and not any(map(_is_cut_short, staged)):
+            if state_files(sorted(walk(folder))) == files and not any(map(is_cut_short, staged)):
                 self._staged = staged
         return self._staged
 
 
-def is_at_rest(listed: list[Entry]) -> bool:
-    files = _state_files(listed)
-    is_open = being_written() & {entry.path for entry in files}
-    return not is_open and not any(map(_is_cut_short, files))
-
-
-def is_log(entry: Entry) -> bool:
+def state_files(listed: list[Entry]) -> list[Entry]:
     """A log beside the checkpoint is always open and always growing, and is taken as it is."""
-    return bool(_LOG.search(entry.name))
-
-
-def _state_files(listed: list[Entry]) -> list[Entry]:
-    return [entry for entry in listed if entry.link is None and not is_log(entry)]
+    return [entry for entry in listed if entry.link is None and not _LOG.search(entry.name)]
 
 
 def _set_aside(entry: Entry, path: str) -> Entry:
     """Copy a small file. Link a large one: a second copy might fill the job's disk."""
     if entry.link is not None:
         return entry
-    if entry.size > _COPY_UP_TO and not is_log(entry):
+    if entry.size > _COPY_UP_TO and not _LOG.search(entry.name):
         try:
             os.link(entry.path, path)
         except OSError:
@@ -79,7 +69,7 @@ def _set_aside(entry: Entry, path: str) -> Entry:
     return entry._replace(path=path, size=status.st_size, version=version_of(status))
 
 
-def _is_cut_short(entry: Entry) -> bool:
+def is_cut_short(entry: Entry) -> bool:
     return entry.link is None and is_whole(entry) is False
 
 

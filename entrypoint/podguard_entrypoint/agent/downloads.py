@@ -55,8 +55,8 @@ class Downloads:
         if folder is None:
             return None
         snapshot = self._snapshots.take(folder)
-        was_cut_off = state["ending"] and state["exit_code"] != 0
-        return None if was_cut_off and Witness(folder, state.run_folder).doubtful() else snapshot
+        is_in_doubt = state["ending"] and Witness(folder, state.run_folder).has_doubts()
+        return None if is_in_doubt else snapshot
 
 
 def _read(entry: Entry, offset: int, length: int) -> bytes | None:

@@ -1,7 +1,8 @@
 """Tells a save that the job's death cut short from the whole checkpoint before it.
 
 A dead job holds no file open, and most formats do not show that they are incomplete. So the agent
-notes on the volume what the folder held whenever it was at rest, whether or not a launcher watches.
+keeps notes on the volume, whether or not a launcher watches: what the folder held when it was last
+at rest, and which of its files are open for writing.
 """
 
 from __future__ import annotations
@@ -11,75 +12,107 @@ import os
 import tarfile
 import threading
 import time
-from typing import Callable
 
 from .. import storage
 from . import checkpoints, uploads
-from .listing import Entry, walk
+from .listing import Entry, being_written, walk
 
 _SHARE_OF_TIME = 1 / 50
+_LONGEST_SAVE = 300
 
 
 class Witness:
     def __init__(self, folder: str, run_folder: str) -> None:
         self._folder = folder
-        self._record = os.path.join(run_folder, "checkpoint.json")
+        self._path = os.path.join(run_folder, "checkpoint.json")
+        self._notes = storage.load(self._path) or {"at_rest": {}, "open": []}
+        self._looking = threading.Lock()
+        self._is_over = False
 
-    def watch(self, is_over: Callable[[], bool]) -> None:
+    def watch(self) -> None:
         """Take the folder for whole as it is now, and follow it in the background."""
-        self._note(self._entries())
-        threading.Thread(target=self._follow, args=(is_over,), daemon=True).start()
+        self._note(self._files(), [])
+        threading.Thread(target=self._follow, daemon=True).start()
 
-    def doubtful(self) -> list[Entry]:
-        """Return what has changed since the folder was last at rest, unless it is plainly whole."""
-        noted = self._noted()
-        changed = [entry for entry in self._entries() if noted.get(entry.name) != entry.version]
-        files = [entry for entry in changed if entry.link is None]
-        return [] if len(files) <= 1 and all(map(checkpoints.is_whole, files)) else changed
+    def stop(self, *, job_was_killed: bool) -> None:
+        """A job that exits by itself has finished its save, also one made on SIGTERM."""
+        self._is_over = True
+        with self._looking, contextlib.suppress(OSError):
+            if not job_was_killed:
+                self._look(previous=self._files())
 
-    def recover(self, copy: str | None, aside: str) -> bool:
-        """Make the folder whole again, if need be from the launcher's `copy`, which may be old.
+    def has_doubts(self) -> bool:
+        """Whether a file has changed since the last rest, and cannot be shown to be whole."""
+        return not all(map(checkpoints.is_whole, self._changed()))
 
-        Nothing is deleted. Return whether any file was moved to `aside`.
+    def recover(self, copy: str | None, aside: str, dead_by: float) -> bool:
+        """Undo a save that is known to be cut short, and return whether there was one.
+
+        Nothing is deleted. The launcher's `copy` may be old, so it is used only if the save had
+        overwritten the checkpoint before it, or nothing else is there.
         """
-        doubtful = {entry.name for entry in self.doubtful()}
-        sure = {e.name: e.version for e in self._entries() if e.name not in doubtful}
-        is_damaged = bool(doubtful) and not self._noted().items() <= sure.items()
-        if copy and (is_damaged or not sure):
+        torn = self._interrupted_save(dead_by)
+        was_in_place = bool(torn & self._notes["at_rest"].keys())
+        if copy and (was_in_place or all(file.name in torn for file in self._files())):
             with tarfile.open(copy) as archive:
-                replaced = {member.name for member in archive if not member.isdir()}
-            moved = self._move(doubtful | replaced, aside)
+                self._move(torn | {each.name for each in archive if not each.isdir()}, aside)
             uploads.unpack(copy, self._folder)
-            return moved
-        return not is_damaged and self._move(doubtful, aside)
+        elif was_in_place:
+            return False  # there is nothing better, and the job may be able to tell
+        else:
+            self._move(torn, aside)
+        return bool(torn)
 
-    def _follow(self, is_over: Callable[[], bool]) -> None:
-        previous = noted = None
+    def _interrupted_save(self, dead_by: float) -> set[str]:
+        """Return the files that were cut short, and those written with them in the same folder."""
+        changed = [file for file in self._changed() if file.modified <= dead_by]
+        names = set()
+        for file in changed:
+            is_whole = checkpoints.is_whole(file)
+            if is_whole is False or (is_whole is None and file.name in self._notes["open"]):
+                folder = os.path.join(os.path.dirname(file.name), "")
+                recent = (e for e in changed if file.modified - e.modified <= _LONGEST_SAVE)
+                names |= {each.name for each in recent if each.name.startswith(folder)}
+        return names
+
+    def _follow(self) -> None:
+        files: list[Entry] = []
         pause = checkpoints.QUIET
-        while not is_over():
+        while not self._is_over:
             time.sleep(pause)
             began = time.monotonic()
-            with contextlib.suppress(OSError):
-                entries = self._entries()
-                is_new_rest = entries == previous != noted and checkpoints.is_at_rest(entries)
-                if is_new_rest and not is_over():  # the job's death, too, closes its files
-                    self._note(entries)
-                    noted = entries
-                previous = entries
+            with self._looking, contextlib.suppress(OSError):
+                if not self._is_over:  # the job's death, too, closes its files
+                    files = self._look(previous=files)
             pause = max(checkpoints.QUIET, (time.monotonic() - began) / _SHARE_OF_TIME)
 
-    def _entries(self) -> list[Entry]:
-        return sorted(entry for entry in walk(self._folder) if not checkpoints.is_log(entry))
+    def _look(self, previous: list[Entry]) -> list[Entry]:
+        files = self._files()
+        if changed := self._changed(files):
+            busy = being_written()
+            unclosed = [file.name for file in changed if file.path in busy]
+            is_at_rest = files == previous and not unclosed
+            if is_at_rest and not any(map(checkpoints.is_cut_short, changed)):
+                self._note(files, [])
+            elif unclosed != self._notes["open"]:
+                self._note(None, unclosed)
+        return files
 
-    def _note(self, entries: list[Entry]) -> None:
-        storage.save(self._record, {entry.name: entry.version for entry in entries})
+    def _files(self) -> list[Entry]:
+        return checkpoints.state_files(sorted(walk(self._folder)))
 
-    def _noted(self) -> dict[str, str]:
-        return storage.load(self._record) or {}
+    def _changed(self, files: list[Entry] | None = None) -> list[Entry]:
+        at_rest = self._notes["at_rest"]
+        return [file for file in files or self._files() if at_rest.get(file.name) != file.version]
 
-    def _move(self, names: set[str], aside: str) -> bool:
-        present = [name for name in names if os.path.lexists(os.path.join(self._folder, name))]
-        for name in present:
-            os.renames(os.path.join(self._folder, name), os.path.join(aside, name))
+    def _note(self, at_rest: list[Entry] | None, unclosed: list[str]) -> None:
+        if at_rest is not None:
+            self._notes["at_rest"] = {file.name: file.version for file in at_rest}
+        self._notes["open"] = unclosed
+        storage.save(self._path, self._notes)
+
+    def _move(self, names: set[str], aside: str) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                os.renames(os.path.join(self._folder, name), os.path.join(aside, name))
             os.makedirs(self._folder, exist_ok=True)  # renames removes what it has emptied
-        return bool(present)

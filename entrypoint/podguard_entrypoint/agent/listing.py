@@ -25,6 +25,10 @@ class Entry(NamedTuple):
     mode: int
     link: str | None = None
 
+    @property
+    def modified(self) -> float:
+        return int(self.version.split("-", 1)[1]) / 1e9
+
 
 def is_environment(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
@@ -48,12 +52,13 @@ def walk(path: str, name: str = "", *, skip_caches: bool = False) -> Iterator[En
             if real != path and skip_caches:
                 return  # it may lead to a whole data set; --collect can name it
             for child in _children(real):
-                is_cache = child.name in CACHES or (child.is_dir() and is_environment(child.path))
+                may_be_folder = child.is_symlink() or child.is_dir()
+                is_cache = child.name in CACHES or (may_be_folder and is_environment(child.path))
                 if not (skip_caches and is_cache):
                     yield from visit(child.path, f"{name}/{child.name}" if name else child.name)
         else:
             with contextlib.suppress(FileNotFoundError):
-                status = os.stat(real)
+                status = os.lstat(real)  # a loop of links resolves to a link
                 if stat.S_ISREG(status.st_mode):
                     yield Entry(name, real, status.st_size, version_of(status), status.st_mode)
 

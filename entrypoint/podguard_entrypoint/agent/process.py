@@ -56,6 +56,10 @@ class Process:
         status = self._process.wait()
         return 128 - status if status < 0 else status
 
+    @property
+    def was_killed(self) -> bool:
+        return self._process.returncode < 0
+
     def drain(self) -> None:
         """Take in the rest of the output, and end whatever the command left running."""
         deadline = time.monotonic() + _STRAGGLERS_GRACE

@@ -32,6 +32,7 @@ class Workflow:
         self._job: Job | None = None
         self._process: Process | None = None
         self._gate: Child | None = None
+        self._witness: Witness | None = None
         self._may_run = False
         self._marker = os.path.join(state.run_folder, "finished.json")
 
@@ -103,7 +104,8 @@ class Workflow:
         if report["verdict"] == "fail":
             return self._end(Ending.REJECTED)
         if folder := results.checkpoint_folder(state):
-            Witness(folder, state.run_folder).watch(is_over=lambda: bool(state["ending"]))
+            self._witness = Witness(folder, state.run_folder)
+            self._witness.watch()
         results.record_baseline(state)
         with state.changed:
             state.update(phase=Phase.READY)
@@ -128,8 +130,9 @@ class Workflow:
     def _restore_checkpoint(self, folder: str, copy: str | None, *, continued: bool) -> None:
         state = self._state
         aside = os.path.join(state.folder, "set-aside")
-        if continued and Witness(folder, state.run_folder).recover(copy, aside):
-            text = f"podguard: the last save may have been cut short; its files are in {aside}\n"
+        born = os.path.getmtime(os.path.join(state.folder, "born"))  # by the volume's own clock
+        if continued and Witness(folder, state.run_folder).recover(copy, aside, dead_by=born):
+            text = f"podguard: the last save was cut short; its files are in {aside}\n"
             self._output.write(SETUP, text.encode())
         elif copy and not continued:
             # An absolute folder may hold more than came with the project; then only overwrite.
@@ -168,6 +171,8 @@ class Workflow:
                     marker = {"format": 1, "attempt": job.attempt, "exit_code": exit_code}
                     storage.save(self._marker, marker)
                 state.update(ending=Ending.FINISHED, exit_code=exit_code)
+        if self._witness:
+            self._witness.stop(job_was_killed=process.was_killed)
         process.drain()
         return exit_code
 

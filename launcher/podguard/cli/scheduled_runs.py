@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import click
 
-from podguard_entrypoint.errors import PodguardError, UsageError
+from podguard_entrypoint.errors import UsageError
 
+from ..link import copies
 from ..providers import keys
 from ..records.spec import Results
 from ..records.store import Store
@@ -52,18 +54,22 @@ def start(order: Start, store: Store) -> None:
     """Whatever goes wrong becomes an ended run, so that it is listed and reported."""
     schedule = order.schedule
     provider = "runpod"
-    results = Results("", notify=schedule.notify, retry_follows=order.retry_follows)
+    results = order.apply_to(Results("", notify=schedule.notify))
     try:
         with _surroundings_of(schedule):
             values, command = _parse(schedule)
             provider = values["provider"]
             if values["budget"]:
-                values["budget"] = max(values["budget"] - order.spent, 0)
+                spent = sum(earlier.cost(time.time()) for earlier in order.earlier)
+                values["budget"] = max(values["budget"] - spent, 0)
             request = request_of(values, command, schedule.name)
-            results = replace(request.results, retry_follows=order.retry_follows)
+            results = order.apply_to(request.results)
             plan = preparing.plan(replace(request, results=results), store)
-            ownership.start_supervisor(preparing.commit(plan, store, order.run_id))
-    except PodguardError as error:
+            started = preparing.commit(plan, store, order.run_id)
+            if cut_off := [earlier for earlier in order.earlier if earlier.checkpoint]:
+                copies.inherit_checkpoint(started, cut_off[-1])
+            ownership.start_supervisor(started)
+    except Exception as error:  # one schedule must not keep the others from starting
         if store.get(order.run_id) is None:
             failed = preparing.unplanned(order.run_id, provider, results, schedule.name)
             preparing.record_failure(store, failed, error)

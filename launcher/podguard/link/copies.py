@@ -125,8 +125,19 @@ def deliver_checkpoint(run: Run) -> Path | None:
         if _is_same(source, target):
             return target
         target = target.with_name(f"{target.name}.last-whole")
-    shutil.copytree(source, target, ignore_dangling_symlinks=True, dirs_exist_ok=True)
+    for link in filter(Path.is_symlink, source.rglob("*")):
+        (target / link.relative_to(source)).unlink(missing_ok=True)
+    shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
     return target
+
+
+def inherit_checkpoint(run: Run, earlier: Run) -> None:
+    """Let a run that has rented nothing yet begin where another was cut off, if that is there."""
+    if earlier.checkpoint and run.spec.results.checkpoint_dir:
+        with contextlib.suppress(OSError):
+            whole = run.folder / "checkpoints" / "whole-inherited"
+            shutil.copytree(earlier.checkpoint, whole, symlinks=True)
+            whole.with_name("last").symlink_to(whole.name)
 
 
 def _is_same(one: Path, other: Path) -> bool:

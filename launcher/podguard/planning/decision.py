@@ -75,8 +75,10 @@ def _at_limit(run: Run, now: float) -> Conclusion | None:
     return None
 
 
-def for_error(error: PodguardError) -> Conclusion:
+def for_error(error: Exception) -> Conclusion:
     """Return how a run ends that could not even be planned."""
+    if not isinstance(error, PodguardError):
+        return Conclusion.of(Outcome.ERROR, f"podguard failed ({error!r}).")
     outcome = Outcome.REFUSED if error.exit_code == EXIT_PROVIDER else Outcome.INVALID
     outcome = Outcome.OUTAGE if isinstance(error, OutageError) else outcome
     return Conclusion.of(outcome, f"{error}.", error.exit_code)

@@ -95,8 +95,8 @@ class _Walker:
                 selection.large[name] = size
         elif _is_secret(path):
             selection.secrets += [] if name in (*selection.files, *selection.secrets) else [name]
-        elif path.is_symlink() and path.resolve().is_relative_to(selection.root):
-            selection.links[name] = os.path.relpath(path.resolve(), (selection.root / name).parent)
+        elif path.is_symlink() and (target := _target_of(path)).is_relative_to(selection.root):
+            selection.links[name] = os.path.relpath(target, (selection.root / name).parent)
         elif path.is_symlink() and not path.is_file():
             selection.warnings.append(f"The link {name} leads out of the project; see --include.")
         elif is_folder:
@@ -126,6 +126,10 @@ def _is_secret(path: Path) -> bool:
             return bool(_PRIVATE_KEY.search(file.read(1 << 14)))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _target_of(link: Path) -> Path:
+    return Path(os.path.realpath(link))  # Path.resolve raises on a loop
 
 
 def _estimate(path: Path) -> int:

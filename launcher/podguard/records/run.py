@@ -143,6 +143,8 @@ class Run:
     """Refusals for want of capacity before this time are forgotten, as stock changes."""
     rents_no_more: bool = False
     announced: Conclusion | None = None
+    checkpoint: str | None = None
+    """Where the last whole checkpoint of a job that did not finish was delivered."""
 
     @property
     def folder(self) -> Path:

@@ -84,6 +84,8 @@ class Results:
     notify: str | None = None
     retry_follows: bool = False
     """Whether a schedule will try again if that could help, so that nobody need be told."""
+    retry_if_ended_by: float | None = None
+    """After this, the next slot comes before the retry would."""
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,6 @@ def record_ending(context: Context, attempt: Attempt, status: dict[str, Any]) ->
     """Put the ending on record before anything is collected, so that it is never run again."""
     limits, code = context.run.spec.limits, status["exit_code"]
     then = Phase.COLLECTING if attempt.job_started else Phase.DELETING
-    if status["ending"] == Ending.FINISHED or (attempt.job_started and code):
-        attempt.job_exit_code = code
     match status["ending"]:
         case Ending.FINISHED:
             _finished(context, attempt, code)
@@ -89,6 +87,9 @@ def record_ending(context: Context, attempt: Attempt, status: dict[str, Any]) ->
             reason = Reason.OUTBID if attempt.offer.bid else Reason.LOST
             message = "The container was stopped or restarted under the job."
             context.give_up(attempt, reason, message, then=then)
+    if attempt.job_started and code:  # not sooner: a code without a reason stands for a finish
+        attempt.job_exit_code = code
+        context.save()
 
 
 def _rejected(context: Context, attempt: Attempt, findings: list[Finding]) -> bool:
@@ -109,7 +110,7 @@ def _finished(context: Context, attempt: Attempt, code: int) -> None:
         gate = attempt.gate or {}
         gpu = next((Gpu(g["name"], g["arch"]) for g in gate.get("gpus", ())), Gpu("", ""))
         findings = with_advice([finding], build_from_json(gate.get("_build", {})), Machine(gpu))
-    attempt.phase = Phase.COLLECTING
+    attempt.phase, attempt.job_exit_code = Phase.COLLECTING, code
     if cause and cause.blame in _MOVES_THE_JOB:
         attempt.reason, attempt.blame = Reason.REJECTED, cause.blame
         attempt.message = f"The job died of a fault that is not its own. {cause.cause}"

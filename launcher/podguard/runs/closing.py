@@ -26,6 +26,7 @@ def end(context: Context, conclusion: Conclusion) -> None:
     if not (last and finished and last.collected):
         try:
             if folder := copies.deliver_checkpoint(run):
+                run.checkpoint = str(folder)
                 context.say("checkpoint", f"The last whole checkpoint is in {folder}.")
         except OSError as error:
             text = f"The last whole checkpoint stays in {copies.last_checkpoint(run)}: {error}."

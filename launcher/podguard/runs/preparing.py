@@ -112,7 +112,7 @@ def commit(plan: Plan, store: Store, run_id: str | None = None) -> Run:
     return run
 
 
-def record_failure(store: Store, run: Run, error: PodguardError) -> None:
+def record_failure(store: Store, run: Run, error: Exception) -> None:
     """Report a run that could not be planned like any other, since nobody may be watching."""
     run.state, run.conclusion, run.ended = State.ENDED, for_error(error), run.created
     with contextlib.suppress(OSError):

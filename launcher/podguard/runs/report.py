@@ -40,9 +40,9 @@ def write_report(run: Run, now: float) -> None:
 def post_report(run: Run, now: float) -> bool:
     """Return False only if there was someone to tell and that failed."""
     results = run.spec.results
-    if not results.notify or (
-        results.retry_follows and run.conclusion and retry_could_help(run.conclusion)
-    ):
+    is_in_time = results.retry_if_ended_by is None or now < results.retry_if_ended_by
+    is_curable = run.conclusion and retry_could_help(run.conclusion)
+    if not results.notify or (results.retry_follows and is_in_time and is_curable):
         return True
     return web.notify(results.notify, _summary(run, now), report_of(run, now))
 

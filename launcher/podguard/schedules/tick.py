@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..planning.decision import retry_could_help
 from ..records.run import Run, State
+from ..records.spec import Results
 from ..records.store import Store
 from ..runs.preparing import new_id
 from .calendar import next_slot
@@ -19,9 +20,16 @@ RETRY_PAUSES = (300, 900, 2700)
 class Start:
     schedule: Schedule
     run_id: str
-    spent: float
-    """What earlier tries of this slot cost, which counts against its budget."""
-    retry_follows: bool
+    earlier: list[Run]
+    """The slot's tries so far. It inherits their cost and their checkpoint."""
+
+    def apply_to(self, results: Results) -> Results:
+        """Say when a failure will be retried, and so need not be posted."""
+        done = len(self.schedule.tries) - 1
+        if done >= len(RETRY_PAUSES):
+            return results
+        deadline = _next_slot(self.schedule) - RETRY_PAUSES[done]
+        return replace(results, retry_follows=True, retry_if_ended_by=deadline)
 
 
 @dataclass(frozen=True)
@@ -42,10 +50,8 @@ def tick(
             if action:
                 schedules.save(schedule)
             if schedule.tries and store.get(schedule.tries[-1]) is None:
-                earlier = filter(None, map(store.get, schedule.tries[:-1]))
-                spent = sum(run.cost(now) for run in earlier)
-                retry_follows = len(schedule.tries) <= len(RETRY_PAUSES)
-                start(Start(schedule, schedule.tries[-1], spent, retry_follows))
+                earlier = [*filter(None, map(store.get, schedule.tries[:-1]))]
+                start(Start(schedule, schedule.tries[-1], earlier))
                 action = action or "started"
             if action:
                 yield Ticked(schedule.name, action, schedule.tries[-1])
@@ -60,7 +66,7 @@ def retry_time(schedule: Schedule, last: Run | None) -> float | None:
 
 def _advance(schedule: Schedule, store: Store, now: float) -> str | None:
     last = store.get(schedule.tries[-1]) if schedule.tries else None
-    if next_slot(schedule.cron, schedule.timezone, schedule.handled_until).timestamp() <= now:
+    if _next_slot(schedule) <= now:
         schedule.handled_until = now  # which folds every missed slot into this one
         if last and _is_running(last):
             return "skipped"
@@ -70,6 +76,10 @@ def _advance(schedule: Schedule, store: Store, now: float) -> str | None:
         schedule.tries.append(new_id())
         return "retried"
     return None
+
+
+def _next_slot(schedule: Schedule) -> float:
+    return next_slot(schedule.cron, schedule.timezone, schedule.handled_until).timestamp()
 
 
 def _is_running(run: Run) -> bool:
