@@ -117,7 +117,7 @@ SAFEGUARDS = {
         "lost",
     ),
     "only whole checkpoints": (
-        "podguard.link.copies.last_checkpoint",
+        "podguard.link.checkpoints.last_checkpoint",
         lambda _: lambda run: next(run.results_folder.glob("state"), None),
         Schedule(midway=("restart",), checkpoint=True),
         "resumed from half",

@@ -79,6 +79,11 @@ def test_what_is_merely_new_or_not_the_jobs_stays(last_save, dead_by):
     assert files_in("folder") == {**AT_REST, **last_save}
 
 
+def test_a_text_file_that_is_always_open_does_not_condemn_the_saves_beside_it():
+    witness = killed_after({"6": b"?"}, while_writing="history.txt")
+    assert not witness.recover("copy.tar", "aside", math.inf)
+
+
 @pytest.mark.parametrize(("content", "is_in_doubt"), [(ZIP, False), (b"?", True)])
 def test_a_file_written_just_before_a_kill_is_in_doubt_unless_its_format_tells(
     content, is_in_doubt

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from podguard.link.copies import last_checkpoint
+from podguard.link.checkpoints import last_checkpoint
 from podguard.records.store import Store
 from podguard.sim.scenario import Fault, Gpu, Host, Image, Volume
 from tests.support import eventually

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from podguard.cli import scheduled_runs
-from podguard.link.copies import last_checkpoint
+from podguard.link.checkpoints import last_checkpoint
 from podguard.records.conclusion import Conclusion, Outcome
 from podguard.records.run import State
 from podguard.records.spec import Results

@@ -13,7 +13,7 @@ import zipfile
 from .listing import Entry, being_written, version_of, walk
 
 QUIET = 1.0
-_LOG = re.compile(r"\.(log|out|err|csv|tsv|jsonl|txt|wandb)$|\.tfevents\.")
+_LOG = re.compile(r"\.(log|out|err|csv|tsv|jsonl|wandb)$|\.tfevents\.|log[^/]*\.txt$")
 _COPY_UP_TO = 256 << 20
 _MAX_HEADER = 100 << 20
 

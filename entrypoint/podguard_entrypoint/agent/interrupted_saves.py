@@ -69,7 +69,9 @@ class Witness:
         names = set()
         for file in changed:
             is_whole = checkpoints.is_whole(file)
-            if is_whole is False or (is_whole is None and file.name in self._notes["open"]):
+            # An open text file is more likely a log under another name than part of a save.
+            was_open = file.name in self._notes["open"] and not file.name.endswith(".txt")
+            if is_whole is False or (is_whole is None and was_open):
                 folder = os.path.join(os.path.dirname(file.name), "")
                 recent = (e for e in changed if file.modified - e.modified <= _LONGEST_SAVE)
                 names |= {each.name for each in recent if each.name.startswith(folder)}

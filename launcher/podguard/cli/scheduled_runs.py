@@ -13,7 +13,7 @@ import click
 
 from podguard_entrypoint.errors import UsageError
 
-from ..link import copies
+from ..link import checkpoints
 from ..providers import keys
 from ..records.spec import Results
 from ..records.store import Store
@@ -67,7 +67,7 @@ def start(order: Start, store: Store) -> None:
             plan = preparing.plan(replace(request, results=results), store)
             started = preparing.commit(plan, store, order.run_id)
             if cut_off := [earlier for earlier in order.earlier if earlier.checkpoint]:
-                copies.inherit_checkpoint(started, cut_off[-1])
+                checkpoints.inherit(started, cut_off[-1])
             ownership.start_supervisor(started)
     except Exception as error:  # one schedule must not keep the others from starting
         if store.get(order.run_id) is None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import filecmp
 import os
 import shutil
-import tarfile
 import tempfile
 import threading
 import time
@@ -14,6 +12,7 @@ from pathlib import Path
 
 from ..records.run import Attempt, Run
 from .channel import AgentError, Channel, Progress, UnreachableError
+from .checkpoints import last_checkpoint
 from .mirror import Mirror, Synced
 
 EARLIER = ".before-attempt-"
@@ -94,58 +93,6 @@ class Copies:
             if previous:
                 shutil.rmtree(previous)
         self._unsaved = False
-
-
-def last_checkpoint(run: Run) -> Path | None:
-    link = run.folder / "checkpoints" / "last"
-    return link.resolve() if link.exists() else None
-
-
-def checkpoint_archive(run: Run, attempt: Attempt) -> Path | None:
-    """Pack the last whole checkpoint, once for each attempt so that its upload can resume."""
-    archive, source = run.folder / "checkpoints" / f"for-{attempt.number}.tar", last_checkpoint(run)
-    if source and not archive.exists():
-        with tarfile.open(archive.with_suffix(".new"), "w") as tar:
-            for child in sorted(source.iterdir()):
-                tar.add(child, child.name)
-        archive.with_suffix(".new").replace(archive)
-    return archive if archive.exists() else None
-
-
-def deliver_checkpoint(run: Run) -> Path | None:
-    """Put the last whole checkpoint among the results, for a job that did not finish.
-
-    What was collected from the last pod may be newer, so it stays, and the copy goes beside it.
-    """
-    source, name = last_checkpoint(run), run.spec.results.checkpoint_dir
-    if not (source and name):
-        return None
-    target = run.results_folder / os.path.normpath(f"/{name}").lstrip("/")
-    if any(attempt.collected for attempt in run.rented[-1:]) and target.exists():
-        if _is_same(source, target):
-            return target
-        target = target.with_name(f"{target.name}.last-whole")
-    for link in filter(Path.is_symlink, source.rglob("*")):
-        (target / link.relative_to(source)).unlink(missing_ok=True)
-    shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-    return target
-
-
-def inherit_checkpoint(run: Run, earlier: Run) -> None:
-    """Let a run that has rented nothing yet begin where another was cut off, if that is there."""
-    if earlier.checkpoint and run.spec.results.checkpoint_dir:
-        with contextlib.suppress(OSError):
-            whole = run.folder / "checkpoints" / "whole-inherited"
-            shutil.copytree(earlier.checkpoint, whole, symlinks=True)
-            whole.with_name("last").symlink_to(whole.name)
-
-
-def _is_same(one: Path, other: Path) -> bool:
-    ours, theirs = (
-        sorted(path.relative_to(root) for path in root.rglob("*") if path.is_file())
-        for root in (one, other)
-    )
-    return ours == theirs and all(filecmp.cmp(one / n, other / n, shallow=False) for n in ours)
 
 
 def _link(source: str, target: str) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import shutil
 from dataclasses import replace
 
-from ..link import copies
+from ..link import checkpoints
 from ..records.conclusion import Conclusion, Outcome
 from ..records.run import Phase, Reason, State
 from .context import Context
@@ -25,11 +25,12 @@ def end(context: Context, conclusion: Conclusion) -> None:
         conclusion = conclusion.adding(f"The job's files are in {place}.")
     if not (last and finished and last.collected):
         try:
-            if folder := copies.deliver_checkpoint(run):
+            if folder := checkpoints.deliver(run):
                 run.checkpoint = str(folder)
                 context.say("checkpoint", f"The last whole checkpoint is in {folder}.")
         except OSError as error:
-            text = f"The last whole checkpoint stays in {copies.last_checkpoint(run)}: {error}."
+            kept = checkpoints.last_checkpoint(run)
+            text = f"The last whole checkpoint stays in {kept}: {error}."
             context.say("checkpoint", text, level="warning")
             return _close(context, conclusion)
     shutil.rmtree(run.folder / "checkpoints", ignore_errors=True)

@@ -9,7 +9,7 @@ from podguard_entrypoint import durations
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.agent.workflow import GRACE
 
-from ...link import copies, orders
+from ...link import checkpoints, copies, orders
 from ...link.channel import AgentError, Channel, UnreachableError
 from ...plumbing.units import size
 from ...records.run import Attempt, Phase, Reason
@@ -126,7 +126,7 @@ class _Worker:
     def _upload(self) -> dict[str, str]:
         context, run = self._context, self._context.run
         archives = {"project": run.folder / "project.tar.gz"}
-        if checkpoint := copies.checkpoint_archive(run, self._attempt):
+        if checkpoint := checkpoints.archive_for(run, self._attempt):
             archives["checkpoint"] = checkpoint
         elif (
             run.spec.results.checkpoint_dir
