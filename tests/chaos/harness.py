@@ -73,6 +73,11 @@ def _knows_of_the_finish(pod):
     return pod.state == "running" and any(pod.workspace.glob(".podguard/*/finished.json"))
 
 
+def _was_cancelled(pod):
+    states = pod.workspace.glob(".podguard/*/attempt-*/state.json")
+    return any('"ending": "cancelled"' in state.read_text() for state in states)
+
+
 class _Game:
     def __init__(self, schedule, safeguard, folder, cloud, deadline):
         self.schedule, self.folder, self.world = schedule, folder, cloud.world
@@ -110,7 +115,7 @@ class _Game:
                     break
             else:
                 self.kills += 1
-                while self.is_away and self.afterwards and time.monotonic() < self.deadline:
+                while self._stays_away() and time.monotonic() < self.deadline:
                     self._wait(0)
                 self._wait(schedule.downtime)
         complaints = ["the run never ended"] if self._state() != "ended" else []
@@ -122,6 +127,12 @@ class _Game:
         if foreign.state != "starting" or is_named:
             complaints.append("a foreign pod was touched")
         return complaints + self._judge_job() + self._judge_checkpoint() + self._judge_secrecy()
+
+    def _stays_away(self):
+        """The launcher is away until the finish, which a cancelled job never reaches."""
+        with self.world.lock:
+            was_cancelled = any(map(_was_cancelled, self.world.living))
+        return self.is_away and self.afterwards and not was_cancelled
 
     def _arguments(self):
         schedule = self.schedule
