@@ -75,7 +75,8 @@ def _knows_of_the_finish(pod):
 
 def _was_cancelled(pod):
     states = pod.workspace.glob(".podguard/*/attempt-*/state.json")
-    return any('"ending": "cancelled"' in state.read_text() for state in states)
+    is_cancelled = any('"ending": "cancelled"' in state.read_text() for state in states)
+    return is_cancelled or (pod.state, pod.ended_by) == ("deleted", "account")
 
 
 class _Game:
@@ -85,7 +86,7 @@ class _Game:
         env = {**settings_for(cloud), "PODGUARD_HOME": str(folder / "state"), "HOME": str(folder)}
         self.setting = (folder, env, safeguard)
         self.midway, self.afterwards = list(schedule.midway), schedule.afterwards
-        self.met, self.kills, self.process, self.is_away = set(), 0, None, False
+        self.met, self.kills, self.process, self.left_alone = set(), 0, None, None
 
     @property
     def diary(self):
@@ -131,8 +132,7 @@ class _Game:
     def _stays_away(self):
         """The launcher is away until the finish, which a cancelled job never reaches."""
         with self.world.lock:
-            was_cancelled = any(map(_was_cancelled, self.world.living))
-        return self.is_away and self.afterwards and not was_cancelled
+            return self.left_alone and self.afterwards and not _was_cancelled(self.left_alone)
 
     def _arguments(self):
         schedule = self.schedule
@@ -184,7 +184,7 @@ class _Game:
                 event = self.midway.pop(0) if self.midway else ""
                 if event == "launcher-dies":
                     self.process.kill()
-                    self.is_away = True  # until the job has finished, and more has befallen its pod
+                    self.left_alone = pod  # until the job has finished, and more has befallen it
                 elif event and pod.state == "running":
                     self.world.strike(event, pod)
                 (self.folder / f"go-{pod_id}").touch()
