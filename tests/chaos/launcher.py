@@ -5,14 +5,13 @@ import signal
 import sys
 import threading
 
-from podguard.cli.run import COMMAND, run
-from podguard.cli.run_options import request_of
 from podguard.plumbing import transport
 from podguard.plumbing.clock import Clock, Patience
 from podguard.providers import runpod, vast  # noqa: F401  # loaded once, before the forks
 from podguard.records.store import Store
 from podguard.runs import ownership, preparing, supervisor
 from podguard.runs.sweep import sweep
+from tests.support.plans import plan_for
 
 from .safeguards import switch_off
 
@@ -23,10 +22,8 @@ PATIENCE = Patience().scaled(0.025)
 
 def plan(folder, env, safeguard, arguments):
     _enter(folder, env, safeguard)
-    context = run.make_context("run", list(arguments))
     store = Store()
-    request = request_of(context.params, context.meta[COMMAND])
-    preparing.commit(preparing.plan(request, store), store, RUN_ID)
+    preparing.commit(plan_for(arguments, store), store, RUN_ID)
 
 
 def supervise(folder, env, safeguard, kill_at, cancel_at):

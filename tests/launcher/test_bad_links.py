@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from podguard.cli.run import COMMAND, run
-from podguard.cli.run_options import request_of
 from podguard.plumbing.clock import Clock, Patience
 from podguard.records.store import Store
 from podguard.runs import ownership, preparing
@@ -18,6 +16,7 @@ from podguard.sim.faces import proxy, runpod
 from podguard.sim.faces.wire import Reply
 from podguard.sim.scenario import Fault
 from tests.support import write
+from tests.support.plans import plan_for
 from tests.support.rentals import SLEEPS, only_pod
 
 PATIENCE = replace(Patience().scaled(0.1), revive=5, log=1)
@@ -29,9 +28,7 @@ def supervised(cloud):
 
     def drive(source, *options, clock=None, **waits):
         write({"job.py": source})
-        parsed = run.make_context("run", ["job.py", *options])
-        plan = preparing.plan(request_of(parsed.params, parsed.meta[COMMAND]), Store())
-        preparing.commit(plan, Store(), "id")
+        preparing.commit(plan_for(["job.py", *options], Store()), Store(), "id")
         supervise("id", clock or Clock(), replace(PATIENCE, **waits))
         return Store().find("id").conclusion
 

@@ -8,8 +8,6 @@ import time
 import structlog
 
 from podguard import providers
-from podguard.cli.run import COMMAND, run
-from podguard.cli.run_options import request_of
 from podguard.link.channel import AgentError, Channel, UnreachableError
 from podguard.link.orders import job_of
 from podguard.plumbing import locks
@@ -23,6 +21,7 @@ from podguard.runs.phases import STEPS
 from podguard.runs.phases.creating import create
 from podguard_entrypoint.agent.protocol import Plan
 from podguard_entrypoint.errors import PodguardError
+from tests.support.plans import plan_for
 
 from .assumptions import ALL
 
@@ -105,8 +104,7 @@ def main():
     structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
     store, clock, patience = Store(), Clock(), Patience()
     with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
-        parsed = run.make_context("run", ARGUMENTS.split())
-        plan = preparing.plan(request_of(parsed.params, parsed.meta[COMMAND]), store)
+        plan = plan_for(ARGUMENTS.split(), store)
         stored = preparing.commit(plan, store)
     # The run is on the books like any other, so a sweep finds its pod whatever happens here.
     context = Context(stored, store, providers.connect(plan.spec.endpoint), clock, patience)

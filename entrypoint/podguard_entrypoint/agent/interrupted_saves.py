@@ -43,7 +43,7 @@ class Witness:
 
     def has_doubts(self) -> bool:
         """Whether a file has changed since the last rest, and cannot be shown to be whole."""
-        return not all(map(checkpoints.is_whole, self._changed()))
+        return not all(map(checkpoints.is_whole, self._changed(self._files())))
 
     def recover(self, copy: str | None, aside: str, dead_by: float) -> bool:
         """Undo a save that is known to be cut short, and return whether there was one.
@@ -65,7 +65,7 @@ class Witness:
 
     def _interrupted_save(self, dead_by: float) -> set[str]:
         """Return the files that were cut short, and those written with them in the same folder."""
-        changed = [file for file in self._changed() if file.modified <= dead_by]
+        changed = [file for file in self._changed(self._files()) if file.modified <= dead_by]
         names = set()
         for file in changed:
             is_whole = checkpoints.is_whole(file)
@@ -103,9 +103,9 @@ class Witness:
     def _files(self) -> list[Entry]:
         return checkpoints.state_files(sorted(walk(self._folder)))
 
-    def _changed(self, files: list[Entry] | None = None) -> list[Entry]:
+    def _changed(self, files: list[Entry]) -> list[Entry]:
         at_rest = self._notes["at_rest"]
-        return [file for file in files or self._files() if at_rest.get(file.name) != file.version]
+        return [file for file in files if at_rest.get(file.name) != file.version]
 
     def _note(self, at_rest: list[Entry] | None, unclosed: list[str]) -> None:
         if at_rest is not None:

@@ -110,6 +110,9 @@ class Attempt:
         traffic = self.offer.traffic_cost if self.pod else 0
         return self.billed_seconds(now) * self.price / 3600 + traffic
 
+    def is_known_to(self, key_id: str | None) -> bool:
+        return self.key_id in (None, key_id)
+
     def start_meter(self, now: float) -> None:
         self.billing_since = self.billing_since or now
 

@@ -73,6 +73,10 @@ class Store:
         signal, times, discard = self._db.execute(query, (run_id,)).fetchone()
         return Cancellation(signal, times, bool(discard)) if times else None
 
+    def may_discard(self, run_id: str) -> bool:
+        cancellation = self.cancellation(run_id)
+        return bool(cancellation and cancellation.discard)
+
     def add_event(self, run_id: str, event: dict[str, Any]) -> None:
         query = "INSERT INTO events (run, document) VALUES (?, ?)"
         self._db.execute(query, (run_id, json.dumps(event)))

@@ -119,7 +119,7 @@ class Context:
         return is_due and self.has_same_key(attempt)
 
     def has_same_key(self, attempt: Attempt) -> bool:
-        return attempt.key_id in (None, self.provider.key_id) or self.may_discard
+        return attempt.is_known_to(self.provider.key_id) or self.may_discard
 
     @property
     def cancellation(self) -> Cancellation | None:
@@ -127,8 +127,7 @@ class Context:
 
     @property
     def may_discard(self) -> bool:
-        cancellation = self.cancellation
-        return bool(cancellation and cancellation.discard)
+        return self.store.may_discard(self.run.id)
 
     def affordable_seconds(self, attempt: Attempt) -> float | None:
         """Return how much longer the budget pays for this pod."""

@@ -81,9 +81,8 @@ class _Sweeper:
             return Swept("spared", run.id, pod, f"it holds results; see `podguard attach {run.id}`")
         swept = Swept("resumed", run.id, pod, "its run had no owner")
         if pod and attempt and attempt.phase is Phase.DELETING:
-            discards = (cancellation := self._store.cancellation(run.id)) and cancellation.discard
-            has_same_key = attempt.key_id in (None, self._provider.key_id)
-            swept = self._delete(pod, run.id, is_ours=bool(has_same_key or discards))
+            is_ours = attempt.is_known_to(self._provider.key_id) or self._store.may_discard(run.id)
+            swept = self._delete(pod, run.id, is_ours=is_ours)
         if not self._dry_run and swept.action != "failed":
             ownership.reopen(self._store, run.id, may_start_pod=False)
             ownership.start_supervisor(run)
