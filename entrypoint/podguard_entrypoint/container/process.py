@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import errno
 import os
@@ -17,6 +18,8 @@ def leave_on_signals() -> None:
     """Exit through the clean-up code. The kernel gives PID 1 no default action for a signal."""
 
     def leave(number: int, _: object) -> NoReturn:
+        # Then skip Python's shutdown: a thread that wakes in it aborts an image without libgcc.
+        atexit.register(os._exit, 128 + number)
         raise SystemExit(128 + number)
 
     for name in _ENDING:
