@@ -9,6 +9,8 @@ from ..facts import Build
 from . import load
 
 INDEX = "https://download.pytorch.org/whl"
+FAMILY = ("torch", "torchvision", "torchaudio")
+"""The packages that are released together, and have to be replaced together."""
 PLATFORMS = ("linux-x86_64", "linux-aarch64", "windows-x86_64")
 
 

@@ -15,7 +15,7 @@ from ..project.placeholders import fill
 from ..project.selection import Selection
 from ..project.snapshot import WHOLE, Snapshot
 from ..records.batch import Batch
-from ..records.run import Run
+from ..records.run import AGENT_FILE, LIBRARY_FILE, Run
 from ..records.spec import JobOfBatch, Spec
 
 _AGAIN = "again"
@@ -73,7 +73,7 @@ def _spec_of(batch: Batch, job: JobOfBatch, hand_over: float) -> Spec:
     first = Fingerprints(**spec.task.fingerprints)
     task = replace(
         spec.task,
-        command=(*batch.command[: len(batch.command) - len(arguments)], *arguments),
+        command=(*variations.start_of(spec.task.command), *arguments),
         env=spec.task.env | {name: fill(t, settings) for name, t in variations.variables.items()},
         fingerprints=fingerprints.for_other_values(first, of_setup, job.software)._asdict(),
     )
@@ -96,8 +96,8 @@ def _spec_of(batch: Batch, job: JobOfBatch, hand_over: float) -> Spec:
 
 def _programs(batch: Batch) -> list[Path]:
     """Return the agent and any library that the batch began with."""
-    stand_in = Run(batch.id, batch.spec, batch.created)
-    return [stand_in.agent_path, *[stand_in.library_path] * bool(batch.spec.buckets)]
+    names = (AGENT_FILE, LIBRARY_FILE) if batch.spec.buckets else (AGENT_FILE,)
+    return [batch.folder / name for name in names]
 
 
 def _link(source: Path, target: Path) -> None:

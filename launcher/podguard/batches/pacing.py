@@ -51,7 +51,7 @@ def pace(
 
 def has_begun(run: Run) -> bool:
     """Whether a job runs, or has exited and its run is about to end."""
-    attempt = run.attempts[-1] if run.attempts else None
+    attempt = run.last_attempt
     return bool(attempt and (isinstance(attempt.job, Running) or attempt.job_exit_code is not None))
 
 

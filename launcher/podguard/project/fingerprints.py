@@ -77,7 +77,7 @@ def with_what_depends_on_them(variations: Variations, job: Job, task: Task) -> V
 
     def program(settings: dict[str, str]) -> object:
         arguments = [placeholders.fill(word, settings) for word in variations.arguments]
-        command = (*task.command[: len(task.command) - len(arguments)], *arguments)
+        command = (*variations.start_of(task.command), *arguments)
         return command[0], entry_of(command)
 
     first = {name: values[0] for name, values in variations.values.items()}

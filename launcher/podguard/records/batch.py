@@ -38,6 +38,10 @@ class Variations:
         combinations = itertools.product(*self.values.values())
         return [dict(zip(self.values, each, strict=True)) for each in combinations]
 
+    def start_of(self, command: tuple[str, ...]) -> tuple[str, ...]:
+        """Return the part of a job's command that all jobs share, which `arguments` follow."""
+        return command[: len(command) - len(self.arguments)]
+
 
 @dataclass
 class Batch:
@@ -69,8 +73,7 @@ class Batch:
     @property
     def command(self) -> tuple[str, ...]:
         """The command, with the names in place of their values."""
-        first, arguments = self.spec.task.command, self.variations.arguments
-        return (*first[: len(first) - len(arguments)], *arguments)
+        return (*self.variations.start_of(self.spec.task.command), *self.variations.arguments)
 
     @property
     def results(self) -> str:

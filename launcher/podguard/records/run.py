@@ -14,6 +14,8 @@ from .conclusion import Conclusion
 from .lease import Lease, LeaseState
 from .spec import Spec
 
+AGENT_FILE, LIBRARY_FILE = "agent.pyz", "library.tar.gz"
+
 
 class RunState(StrEnum):
     ACTIVE = "active"
@@ -81,11 +83,11 @@ class Run:
 
     @property
     def library_path(self) -> Path:
-        return self.folder / "library.tar.gz"
+        return self.folder / LIBRARY_FILE
 
     @property
     def agent_path(self) -> Path:
-        return self.folder / "agent.pyz"
+        return self.folder / AGENT_FILE
 
     @property
     def leases(self) -> list[Lease]:
@@ -96,14 +98,18 @@ class Run:
         return [attempt for attempt in self.attempts if attempt.lease.pod_id]
 
     @property
+    def last_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts else None
+
+    @property
     def current(self) -> Attempt | None:
-        last = self.attempts[-1] if self.attempts else None
+        last = self.last_attempt
         return last if last and last.lease.is_in_use else None
 
     @property
     def kept(self) -> Attempt | None:
         """The attempt whose pod waits for the next run."""
-        last = self.attempts[-1] if self.attempts else None
+        last = self.last_attempt
         return last if last and last.lease.state is LeaseState.KEPT else None
 
     @property

@@ -7,7 +7,6 @@ import re
 from podguard_entrypoint import versions
 from podguard_entrypoint.tables import torch_builds
 
-NAMES = ("torch", "torchvision", "torchaudio")
 _LAST_TORCHAUDIO = "2.11.0"  # it works with every later torch
 _COMES_WITH_TORCH = re.compile(r"torch(vision|audio)?|(pytorch-)?triton|nvidia-.*|cuda-.*|sympy")
 
@@ -21,7 +20,8 @@ def of(torch: str) -> dict[str, str]:
     audio = min(public, _LAST_TORCHAUDIO, key=versions.parse)
     if versions.parse(public) < (2, 1):  # their numbers differed until then
         return {"torch": torch, "torchvision": vision + plus + variant}
-    return {n: v + plus + variant for n, v in zip(NAMES, (public, vision, audio), strict=True)}
+    pairs = zip(torch_builds.FAMILY, (public, vision, audio), strict=True)
+    return {name: version + plus + variant for name, version in pairs}
 
 
 def comes_with_torch(name: str) -> bool:

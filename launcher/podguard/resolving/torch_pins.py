@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from podguard_entrypoint.tables import torch_builds
+
 from ..requirements.steps import InstallStep, Line
 from . import torch_family
 from .compiling import JOB, Compiler, Platform, Question
@@ -25,7 +27,7 @@ class TorchPins:
         """Whether torch is installed anew, whichever is there."""
         return any(
             "reinstall" in step.flags
-            or ("upgrade" in step.flags and line.name in torch_family.NAMES)
+            or ("upgrade" in step.flags and line.name in torch_builds.FAMILY)
             for step in (question.step for question, _ in self._resolved)
             for line in step.requirements
         )

@@ -31,7 +31,7 @@ _OUTCOMES: dict[Reason | None, Outcome] = {
 
 def decide(run: Run, now: float, cancel_signal: int | None = None) -> Conclusion | None:
     """Return how the run ends, or None if another pod is to be rented."""
-    last = run.attempts[-1] if run.attempts else None
+    last = run.last_attempt
     if cancel_signal and not (last and last.reason is Reason.FINISHED):
         message = limit_message(Reason.CANCELLED, run.spec)
         return Conclusion.of(Outcome.CANCELLED, message, 128 + cancel_signal)

@@ -63,7 +63,7 @@ def _tell_what_changed(
     context: Context, candidates: list[ranking.Candidate], constraints: Constraints
 ) -> None:
     run = context.run
-    last = run.attempts[-1] if run.attempts and run.waiting_since is None else None
+    last = run.last_attempt if run.waiting_since is None else None
     unfit = [c.offer for c in candidates if c.obstacle is ranking.Obstacle.BUILD]
     if last and last.blame == "gpu" and unfit:
         archs = ", ".join(targets.ordered(offer.arch or "unknown" for offer in unfit))

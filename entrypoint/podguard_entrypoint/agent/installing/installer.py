@@ -14,11 +14,11 @@ import tempfile
 from typing import Mapping, Sequence
 
 from ... import storage, versions
+from ...tables import torch_builds
 from ..protocol import Install
 from . import OVERLAY, indexes, overlay
 from .overlay import Overlay, normal_name
 
-_TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
 _TORCHS_LIBRARIES = re.compile(r"nvidia-|cuda-|(pytorch-)?triton")
 _BUILD_TOOLS = ("setuptools", "wheel", "packaging", "ninja", "psutil", "numpy")
 _PIP_SETTING = re.compile(r"^(global|install)\.([\w-]+)=(.*)$", re.M)
@@ -128,7 +128,7 @@ class _Installer:
         order, folder = self._order, os.path.expanduser(OVERLAY)
         self._run("venv", "--quiet", "--no-project", "--python", sys.executable, folder)
         made = Overlay(folder)
-        replaced = _TORCH_FAMILY if order.torch or self._judged_another_torch() else ()
+        replaced = torch_builds.FAMILY if order.torch or self._judged_another_torch() else ()
         inherited = {name: each for name, each in self._in_image.items() if name not in replaced}
         made.inherit()
         made.stand_in_for(inherited)
@@ -152,7 +152,7 @@ class _Installer:
             self._run("venv", "--quiet", "--clear", "--no-project", "-p", sys.executable, folder)
             Overlay(folder).link_whole(self._in_image[name] for name in kept)
             sync += ["--inexact", "--python", sys.executable]
-        replaced = [n for n in order.judged if n in _TORCH_FAMILY] if order.torch else []
+        replaced = [n for n in order.judged if n in torch_builds.FAMILY] if order.torch else []
         self._run(*sync, *(f"--no-install-package={name}" for name in (*kept, *replaced)))
         made = Overlay(folder)
         if order.arguments or order.torch:
