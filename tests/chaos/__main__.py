@@ -19,7 +19,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos")
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--step", type=int, default=1, help="7, with --first 3, plays only batches")
+    parser.add_argument("--step", type=int, default=1, help="5, with --first 3, plays only batches")
     parser.add_argument("--jobs", type=int, default=4 * (os.cpu_count() or 1))
     options = parser.parse_args()
     for name in [name for name in os.environ if name.startswith("AWS_")]:

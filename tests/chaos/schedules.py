@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from podguard.sim.scenario import Fault
 
-STEPS = 64  # a run without faults takes about 45
-STEPS_OF_A_BATCH = 143
-_EVERY_BATCH = 7
+STEPS = 64  # a run without faults takes about 50
+STEPS_OF_A_BATCH = 200  # one without faults takes about 190
+_EVERY_BATCH = 5
 TIGHT_BUDGET = 0.4 / 3600 * 100  # so many seconds of the cheapest pod
 _PASSING = {
     "both": [

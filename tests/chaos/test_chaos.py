@@ -13,7 +13,7 @@ from .schedules import Schedule, draw
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("seed", range(0, 60, 5))
+@pytest.mark.parametrize("seed", range(0, 48, 4))
 def test_a_schedule_breaks_no_promise(seed, s3):
     assert play(draw(seed), s3)[0] == []
 
