@@ -114,6 +114,9 @@ def test_a_signal_ends_the_gate_and_its_children(number, exit_code):
         (["sh", "-c", "python -c \"open('ran', 'w')\""], False),
         (["sh", "-c", "touch ran; . /venv/bin/activate"], True),
         (["sh", "start.sh"], True),
+        (["sh", "start.sh", "-c", "config.yaml"], True),
+        (["sh", "-eo", "nounset", "-c", "touch ran; . /venv/bin/activate"], True),
+        (["sh", "-eo", "nounset", "-c", "touch ran; true"], False),
     ],
 )
 def test_a_mismatch_only_warns_where_the_command_may_use_another_python(command, runs, monkeypatch):

@@ -48,6 +48,8 @@ def warnings_about(files, *arguments):
             "mean p.train?",
         ),
         ({"p/train.py": "print 1"}, ["--", "python", "-m", "p.train"], "p/train.py, line 1"),
+        ({"p/train.py": "print 1"}, ["--", "python", "-um", "p.train"], "p/train.py, line 1"),
+        ({"p/train.py": "print 1"}, ["--", "python", "-Wignore", "-mp.train"], "p/train.py, line"),
         ({"job.py": "", "pyproject.toml": MEMBER}, ["job.py"], "in the workspace's top folder"),
         ({"a.ipynb": "{\n,"}, ["a.ipynb"], "a.ipynb, line 2: not a notebook"),
     ],
@@ -114,6 +116,7 @@ def test_what_is_likely_to_fail_is_warned_of(files, arguments, words):
         ({"job.py": "import a", "src/a.py": ""}, ["job.py", "--env", "PYTHONPATH=src"]),
         ({"tool/__main__.py": ""}, ["--", "python", "tool"]),
         ({}, ["--", "python", "/opt/train.py"]),
+        ({}, ["--", "python", "-uc", "print(1)"]),
     ],
 )
 def test_an_ordinary_job_gets_no_warning(index, files, arguments):

@@ -7,6 +7,7 @@ import os
 import re
 from typing import NamedTuple, Sequence
 
+from .. import python_command
 from .files import read_text
 from .pythons import is_python
 
@@ -20,7 +21,6 @@ _SWITCHES = (
     rf"\b({'|'.join(_ENVIRONMENT_MANAGERS)}|activate|source|pip3?|venv)\b"
     r"|/python|\.sh\b|PATH=|\$\{?(@|PYTHON)|(^|[\s;&])\.\s"
 )
-_PYTHON_OPTIONS_WITH_VALUE = ("-W", "-X")
 
 
 class Command(NamedTuple):
@@ -90,8 +90,11 @@ def _behind(wrapper: str, words: list[str]) -> Command:
 
 
 def _shell(arguments: list[str]) -> Command:
-    options = [word for word in arguments if word.startswith("-")]
-    operand = next((word for word in arguments if word not in options), "")
+    options, rest = [], iter(arguments)
+    while (operand := next(rest, "")).startswith(("-", "+")):
+        options.append(operand)
+        if re.fullmatch(r"[-+]\w*[oO]", operand):  # as in `-euo pipefail`
+            next(rest, "")
     if any(re.fullmatch(r"-\w*[li]\w*|--login", option) for option in options):
         return Command(may_switch=True)  # it reads a profile first
     inline = any(re.fullmatch(r"-\w*c", option) for option in options)
@@ -119,18 +122,10 @@ def _interpreter(program: str) -> list[str] | None:
 
 
 def _python_arguments(words: list[str]) -> Command:
-    while words:
-        word = words.pop(0)
-        if word == "-c" and words:
-            return Command(code=words[0])
-        if word == "-m" and words:
-            return Command(module=words[0], script=_script_among(words[1:]))
-        if word in _PYTHON_OPTIONS_WITH_VALUE:
-            words = words[1:]
-        elif not word.startswith("-"):
-            return Command(script=word)
-    return Command()
+    program = python_command.program_of(words)
+    script = _script_among(program.arguments) if program.module else program.script
+    return Command(script=script, module=program.module, code=program.code)
 
 
-def _script_among(words: list[str]) -> str | None:
+def _script_among(words: Sequence[str]) -> str | None:
     return next((word for word in words if word.endswith(".py") and os.path.isfile(word)), None)

@@ -8,6 +8,8 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from podguard_entrypoint import python_command
+
 _PYTHON = re.compile(r"python[\d.]*")
 _LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "mpirun", "uv"}
 _LAUNCHER_MODULES = re.compile(r"torch\.distributed\.|accelerate\.|cProfile|pdb")
@@ -36,20 +38,10 @@ def entry_of(command: Sequence[str]) -> CommandEntry:
 
 
 def _after_python(words: list[str]) -> CommandEntry:
-    while words and words[0].startswith("-"):
-        option, *words = words
-        if option == "-c" and words:
-            return CommandEntry(code=words[0], is_sure=True)
-        if option == "-m" and words:
-            is_launcher = _LAUNCHER_MODULES.match(words[0])
-            return (
-                _named_among(words, is_sure=True)
-                if is_launcher
-                else CommandEntry(module=words[0], is_sure=True)
-            )
-        if option in ("-W", "-X"):
-            words = words[1:]
-    return CommandEntry(words[0], is_sure=True) if words else CommandEntry()
+    script, module, code, arguments = python_command.program_of(words)
+    if module and _LAUNCHER_MODULES.match(module):
+        return _named_among(arguments, is_sure=True)
+    return CommandEntry(script, module, code, is_sure=(script, module, code) != (None,) * 3)
 
 
 def _named_among(words: Sequence[str], *, is_sure: bool) -> CommandEntry:
