@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from podguard_entrypoint import versions
+from podguard_entrypoint.probes.distributions import Distributions
 from tests.support import binaries, parts, run, write
 from tests.support.machines import card, environment, gate, torch_files
 
@@ -60,6 +61,14 @@ def test_a_helper_library_that_fits_does_not_save_a_package():
 def test_a_statically_linked_cuda_shows_in_its_ptx(isa):
     files = package("novel", ops=binaries.cuda_library("sm_80 compute_80", isa=isa))
     assert judged("import novel", files, "--static", cuda="12.8").exit_code == 81
+
+
+def test_what_only_an_extra_needs_is_no_requirement():
+    other = 'sys_platform != "darwin"'
+    write(
+        package("novel", requires=[f'torch==2.1; {other} and extra == "gpu"', f"triton; {other}"])
+    )
+    assert Distributions(["."]).requirements("novel") == {"triton": ""}
 
 
 @pytest.mark.parametrize(("requires", "blame"), [(["engine"], None), (["engine", "torch"], "gpu")])

@@ -105,6 +105,12 @@ PINS = {
         {},
         ["--setup", "pip install -q einops && mkdir d; pip install 'torch==2.4.1'"],
     ),
+    "joined options": ({"gpu.txt": "torch==2.4.1"}, ["--setup", "pip install -qr gpu.txt"]),
+    "Poetry, for one Python": (
+        {"pyproject.toml": "[tool.poetry.dependencies.torch]\nversion = '~2.4'\npython = '3.12'"},
+        [],
+    ),
+    "conda, with spaces": ({"environment.yml": "dependencies:\n- pytorch >= 2.3, <2.5"}, []),
     "after the setup": (
         {"requirements.txt": "einops"},
         ["--after-setup", "python -m pip install torch==2.4.1"],

@@ -38,7 +38,8 @@ class Distributions:
             self._requirements[name] = {
                 normalised(needed): specifier.strip(" ()")
                 for needed, specifier, marker in _REQUIREMENT.findall(header)
-                if not re.search("extra|win32|Windows|[dD]arwin", marker) or "!=" in marker
+                if "extra" not in marker
+                if "!=" in marker or not re.search("win32|Windows|[dD]arwin", marker)
             }
         return self._requirements[name]
 
@@ -73,7 +74,10 @@ class Distributions:
         return self._modules[name]
 
     def _imports_torch(self, module: str) -> bool:
-        """Many libraries leave torch out of their requirements, so that users choose its build."""
+        """Whether a module's `__init__.py` imports torch.
+
+        Many libraries leave torch out of their requirements, so that users choose its build.
+        """
         return any(_IMPORTS_TORCH.search(read_text(path)) for path in self._init_files(module))
 
     def _init_files(self, module: str) -> list[str]:

@@ -81,4 +81,5 @@ def _specifier(spec: re.Match[str]) -> str:
         return ""
     if sign in ("", "="):
         return f"=={version.rstrip('.*')}.*"
-    return spec[0][spec.start("sign") :].split()[0] if "," in version else sign + version
+    clauses = re.sub(r"(?<=[<>=,])\s+|\s+(?=,)", "", spec[0][spec.start("sign") :])
+    return clauses.split()[0] if "," in version else sign + version

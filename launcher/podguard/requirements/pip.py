@@ -191,9 +191,12 @@ class Reader:
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield each option in its long form with its value, and each other word as that of ``."""
+    """Yield each option in its long form with its value, and ("", word) for any other word."""
     rest = iter(words)
     for word in rest:
+        if joined := re.fullmatch(r"(-[qvU]+)([rceif].*)", word):  # as in -qr
+            yield from _options([joined[1]])
+            word = f"-{joined[2]}"
         if not word.startswith("-"):
             yield "", word
         elif re.fullmatch(r"-[qvU]{2,}", word):

@@ -60,10 +60,15 @@ def _requirement(name: str, fields: dict[str, Any]) -> str:
     url = f"git+{fields['git']}{revision}" if "git" in fields else fields.get("url")
     wanted = f"{named} @ {url} " if url else named + _specifier(str(fields.get("version", "")))
     clauses = _CLAUSE.findall(_specifier(str(fields.get("python", ""))))
-    markers = [f"python_full_version {sign} '{version}'" for sign, version in clauses]
+    markers = [_python_marker(sign, version) for sign, version in clauses]
     markers += [f"sys_platform == '{fields['platform']}'"] if "platform" in fields else []
     markers += [f"({fields['markers']})"] if "markers" in fields else []
     return f"{wanted}; {' and '.join(markers)}" if markers else wanted.strip()
+
+
+def _python_marker(sign: str, version: str) -> str:
+    is_a_series = sign in ("==", "!=") and version.count(".") == 1
+    return f"{'python_version' if is_a_series else 'python_full_version'} {sign} '{version}'"
 
 
 def _specifier(constraint: str) -> str:

@@ -46,7 +46,8 @@ def read(command: str, place: str, root: Path, env: Mapping[str, str]) -> Script
         if (pip := _PIP.match(line)) and is_plain and not re.search(r"[$`*{](?<![.=]\*)", line):
             reader = Reader(root, env, folder)
             reader.arguments(words[len(pip[0].split()) :], place)
-            _doubt(reader.step, if_files_were_made=script.makes_files)
+            if script.makes_files:
+                _turn_problems_into_gaps(reader.step)
             reader.step.may_work_anyway = is_forgiven
             script.readers.append(reader)
             continue
@@ -60,11 +61,10 @@ def read(command: str, place: str, root: Path, env: Mapping[str, str]) -> Script
     return script
 
 
-def _doubt(step: InstallStep, *, if_files_were_made: bool) -> None:
+def _turn_problems_into_gaps(step: InstallStep) -> None:
     """Turn a missing file into a gap, where an earlier command may have made it."""
-    if if_files_were_made:
-        step.gaps += [problem.message.rstrip(".") + " yet" for problem in step.problems]
-        step.problems.clear()
+    step.gaps += [problem.message.rstrip(".") + " yet" for problem in step.problems]
+    step.problems.clear()
 
 
 def _commands(command: str) -> Iterator[tuple[list[str], bool]]:
