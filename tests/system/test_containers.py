@@ -188,7 +188,11 @@ def rented(cloud, tmp_path):
 
 @pytest.mark.parametrize(
     ("setting", "state"),
-    [({"PODGUARD_HOLD": "1s"}, "stopped"), ({"PODGUARD_ON_FAIL": "terminate"}, "deleted")],
+    [
+        ({"PODGUARD_HOLD": "1s"}, "stopped"),
+        ({"PODGUARD_ON_FAIL": "terminate"}, "deleted"),
+        ({"PODGUARD_ON_FAIL": "terminate", "PODGUARD_HOLD": "soon"}, "deleted"),
+    ],
 )
 def test_a_failing_pod_saves_its_report_tells_someone_and_ends_itself(
     engine, guarded, rented, webhook, setting, state

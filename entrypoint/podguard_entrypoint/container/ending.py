@@ -11,6 +11,7 @@ import time
 from typing import Any, Sequence
 
 from .. import durations, storage
+from ..errors import UsageError
 from ..own_pod import OwnPod
 from ..render import render
 from ..report import Report
@@ -54,7 +55,10 @@ class PodEnding:
         self._end(action, 0)
 
     def _would_restart(self) -> bool:
-        """Someone who tries the gate by hand, or a Serverless worker, has no restart to fear."""
+        """Whether exiting would only make the provider start the container again.
+
+        Someone who tries the gate by hand, or a Serverless worker, has no restart to fear.
+        """
         by_hand = os.getpid() != 1 and os.isatty(0)
         serverless = "RUNPOD_ENDPOINT_ID" in os.environ
         return bool(self._pod and self._command) and not by_hand and not serverless
@@ -83,7 +87,10 @@ class PodEnding:
         if self._pod is None:
             _say(f"this is no RunPod or Vast.ai pod, so there is nothing to {action}")
             return
-        hold = durations.from_env("PODGUARD_HOLD", hold)
+        try:
+            hold = durations.from_env("PODGUARD_HOLD", hold)
+        except UsageError as error:  # the pod must end all the same
+            _say(str(error))
         fate = "stopped; its disk goes on billing" if action == "stop" else "deleted"
         _say(f"{f'in {durations.show(hold)} ' if hold else ''}pod {self._pod.id} will be {fate}")
         time.sleep(hold)
