@@ -228,3 +228,7 @@ def test_unclear_names_get_choices(text, message):
 )
 def test_a_build_that_the_table_lacks_is_unknown(version):
     assert torch_builds.lookup(version, "linux-x86_64") is None
+
+
+def test_ptx_that_is_newer_than_the_table_needs_the_newest_driver():
+    assert cuda.level_for_ptx((99, 0)) == max(cuda.levels())

@@ -74,8 +74,7 @@ def driver_for(library: Library, arch: str) -> Version:
 
 
 def _level_of_ptx(library: Library) -> Version:
-    """PTX that is newer than the table needs at least the table's newest driver."""
-    return library.ptx_isa and (cuda.level_for_ptx(library.ptx_isa) or max(cuda.levels()))
+    return library.ptx_isa and cuda.level_for_ptx(library.ptx_isa)
 
 
 def _cards_for(library: Library) -> str | None:

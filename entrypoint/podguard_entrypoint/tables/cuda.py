@@ -67,7 +67,7 @@ def level_for_ptx(isa: Version) -> Version:
     for row in load("cuda")["releases"]:
         if versions.parse(row["ptx_isa"]) >= isa:
             return versions.parse(row["cuda"])
-    return ()
+    return max(levels())  # PTX that is newer than the table needs at least its newest driver
 
 
 def parse_driver(text: str, platform: str = "linux") -> Driver:
