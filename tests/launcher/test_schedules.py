@@ -16,14 +16,17 @@ from zoneinfo import ZoneInfo
 import pytest
 import torch
 
+from podguard import sim
 from podguard.cli import scheduled_runs
+from podguard.cli.run import request_of
+from podguard.cli.run import run as run_command
 from podguard.records.conclusion import Conclusion, Outcome
 from podguard.records.run import RunState
 from podguard.records.spec import ResultOptions
 from podguard.records.store import Store
 from podguard.runs.checkpoints import last_checkpoint
 from podguard.runs.report import post_report
-from podguard.schedules import install
+from podguard.schedules import install, slots
 from podguard.schedules.store import Schedule, Schedules
 from podguard.schedules.tick import tick
 from podguard.service.launching import unplanned
@@ -74,6 +77,18 @@ def last_run():
         return report if report["exit_code"] is not None else None
 
     return eventually(if_ended, 200)
+
+
+def test_a_scheduled_notebook_is_collected_beside_what_collect_names(cloud, index, monkeypatch):
+    cloud(), sim.plug_in()
+    index.add("papermill"), index.add("ipykernel")
+    write({"n.ipynb": '{"cells": []}'})
+    monkeypatch.setattr("podguard.runs.ownership.start_supervisor", lambda _: None)
+    request = request_of(run_command.make_context("run", ["n.ipynb", "--collect", "model"]))
+    schedules, store = Schedules(), Store()
+    schedules.save(Schedule("job", "@daily", "UTC", ".", (), {}, 0, 0))
+    list(tick(schedules, store, time.time(), partial(slots.start, request=request, store=store)))
+    assert store.all()[0].spec.results.collect == ("model", "n.executed.ipynb")
 
 
 def test_a_slot_runs_once_across_daylight_saving_changes():

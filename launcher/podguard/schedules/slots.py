@@ -24,7 +24,7 @@ def start(order: Start, request: RunRequest, store: Store) -> None:
     try:
         results = request.result_options()
         plan = launching.plan(request, store)
-        plan.spec = replace(plan.spec, results=order.apply_to(results))
+        plan.spec = replace(plan.spec, results=order.apply_to(plan.spec.results))
         launching.launch(plan, store, order.run_id)
     except Exception as error:  # nobody is watching, so even a defect must be reported
         _record(order, error, store, request.provider, results)
