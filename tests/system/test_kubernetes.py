@@ -548,3 +548,14 @@ def test_the_operators_definitions_accept_their_workloads_and_kubernetes_their_p
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}}
     done = dry_run(*(pod | {"spec": spec} for spec in specs))
     assert (done.returncode, done.stdout.count("created")) == (0, 15), done.stderr
+
+
+def test_a_volume_of_the_gates_name_is_said_to_be_in_the_way():
+    text = (
+        "apiVersion: v1\nkind: Pod\nmetadata: {name: p}\nspec:\n"
+        "  volumes: [{name: podguard, emptyDir: {}}]\n"
+        "  containers: [{name: c, image: a, resources: {limits: {nvidia.com/gpu: 1}}}]\n"
+    )
+    done = podguard("k8s", "-", input=text)
+    assert (done.returncode, done.stdout) == (0, text)
+    assert "Container c has NO GATE: its pod has another volume called podguard" in done.stderr

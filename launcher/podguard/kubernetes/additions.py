@@ -12,6 +12,7 @@ from .manifests import unshared, words
 from .pods import PodTemplate
 
 _VOLUME, _MOUNT, FILE = "podguard", "/opt/podguard", "podguard-entrypoint.pyz"
+CONFIG_MAP_PREFIX = "podguard-gate-"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _INIT_SCRIPT = (  # as in front of a command, only a failed gate keeps the job from starting
     "command -v python3 >/dev/null || { echo podguard: NO GATE, for want of python3 >&2; exit; }; "
@@ -23,8 +24,13 @@ _INIT_SHARES = (
 )
 
 
-def has_volume(spec: Any) -> bool:
-    return any(each["name"] == _VOLUME for each in spec.get("volumes") or ())
+def volume_of(spec: Any) -> Any:
+    """Return the pod's volume that has the name of the gate's, if there is one."""
+    return next((each for each in spec.get("volumes") or () if each["name"] == _VOLUME), None)
+
+
+def holds_the_gate(volume: Any) -> bool:
+    return CONFIG_MAP_PREFIX in str((volume.get("configMap") or {}).get("name"))
 
 
 def add_volume(spec: Any, config_map: str) -> None:

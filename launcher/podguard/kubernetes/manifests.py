@@ -74,7 +74,7 @@ class Manifest:
         try:
             found = () if _SEPARATOR.match(text) else _from_json(text) or self._yaml.load_all(text)
             documents = [document for document in found if document is not None]
-            self._weigh(documents, name, {}, 0)
+            self._count_values(documents, name, {}, 0)
             return _Part(text, documents, list(map(unshared, documents)))
         except RecursionError:
             raise UsageError(
@@ -89,7 +89,7 @@ class Manifest:
             problem = getattr(error, "problem", error)
             raise UsageError(f"{where}: not valid YAML: {problem}") from None
 
-    def _weigh(self, node: Any, name: str, seen: dict[int, int], depth: int) -> int:
+    def _count_values(self, node: Any, name: str, seen: dict[int, int], depth: int) -> int:
         """Return how many values a node has with its aliases written out, without doing that."""
         if depth > MAX_DEPTH:
             raise RecursionError
@@ -101,7 +101,7 @@ class Manifest:
                 )
             return seen[id(node)]
         inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-        weight = 1 + sum(self._weigh(each, name, seen, depth + 1) for each in inner)
+        weight = 1 + sum(self._count_values(each, name, seen, depth + 1) for each in inner)
         weight += len(node) // 100 if isinstance(node, str) else 0
         if weight > 1:
             seen[id(node)] = weight

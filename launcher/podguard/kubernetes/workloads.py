@@ -29,7 +29,8 @@ class Guard:
         self._learn = learn
         self._with_affinity = with_affinity
         self._gate = archive.build(small=True)  # `kubectl apply` allows an object 256 KiB
-        self._config_map = f"podguard-gate-{hashlib.sha256(archive.build()).hexdigest()[:8]}"
+        version = hashlib.sha256(archive.build()).hexdigest()[:8]
+        self._config_map = additions.CONFIG_MAP_PREFIX + version
         self._namespaces: dict[str | None, None] = {}
         self.notes: list[str] = []
 
@@ -68,7 +69,10 @@ class Guard:
                     containers.append(container)
             except UnclearClaimError as error:
                 self._say_no_gate(container, name, str(error))
-        if not containers or additions.has_volume(pod.spec):
+        if (volume := additions.volume_of(pod.spec)) and not additions.holds_the_gate(volume):
+            for container in containers:
+                self._say_no_gate(container, name, "its pod has another volume called podguard")
+        if not containers or volume:
             return bool(containers) or len(self.notes) > notes
         images = [self._image_of(container, pod) for container in containers]
         if self._with_affinity:
