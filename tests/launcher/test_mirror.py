@@ -208,6 +208,12 @@ def test_a_link_to_a_data_set_brings_only_what_the_job_added(monkeypatch):
     assert list(seen_through_links(pod.run.results_folder)) == ["data/index"]
 
 
+def test_the_agents_list_of_inputs_is_nothing_that_the_job_left(monkeypatch):
+    pod = Pod(monkeypatch)
+    write({"inputs.jsonl": "{}", "table.csv": "a,b"}, Path(pod.state.run_folder))
+    assert pod.finish().left == {"../table.csv": 3}
+
+
 def test_from_elsewhere_models_come_home_up_to_the_limit_and_the_rest_is_named(monkeypatch):
     pod = Pod(monkeypatch)
     monkeypatch.setattr(results, "MOST_FROM_ELSEWHERE", 100)

@@ -16,7 +16,7 @@ from .state import AgentState
 _LARGEST_COMPANION, _MOST_COMPANIONS = 64 << 20, 200
 _MOST_NAMED = 20
 _LONGEST_SEARCH_FOR_MODELS = 60
-_AGENTS_FILES = ("attempt-", "baseline.json", "checkpoint.json", "finished.json")
+_AGENTS_FILES = ("attempt-", "baseline.json", "checkpoint.json", "finished.json", "inputs.jsonl")
 
 
 class SearchRoot(NamedTuple):
@@ -181,6 +181,6 @@ def _companions(models: set[Entry], others: list[Entry]) -> Iterator[Entry]:
 
 
 def _folders_above(entry: Entry) -> list[str]:
-    """Return them from the nearest up to, but without, the place that was searched."""
+    """Return a file's folders, from the nearest up to, but without, the search root."""
     parts = entry.name.split("/")
     return ["/".join(parts[:end]) for end in range(len(parts) - 1, 2, -1)]
