@@ -57,7 +57,7 @@ def test_the_gpus_of_a_pod_are_compared_with_each_other(figures, status):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(download_rate, "PATIENCE", 1.5)
+    monkeypatch.setattr(download_rate, "TIMEOUT", 1.5)
 
 
 @pytest.mark.parametrize(

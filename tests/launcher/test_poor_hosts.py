@@ -244,6 +244,7 @@ def test_a_host_that_has_less_than_it_was_sold_with_is_replaced(cloud, monkeypat
         ("print('a/b')", [], []),
         ("import transformers\nM.from_pretrained('org/m')", [], [("model", ["org/m"])]),
         ("import transformers\nM.from_pretrained('org/m')", ["--env", "HF_HUB_OFFLINE=1"], []),
+        ("M.from_pretrained('org/m')", ["--env", "HF_HUB_OFFLINE=false"], [("model", ["org/m"])]),
         ("from datasets import load_dataset\nload_dataset('org/d')", [], [("dataset", ["org/d"])]),
         ("load_dataset('csv'), M.from_pretrained('./saved')", [], []),
         ("", ["--setup", "curl -LO 'https://a.test/d.tar.gz' && tar xf d.tar.gz"], [("file", ())]),

@@ -22,10 +22,11 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from .. import web
 from ..child import Send
+from .files import hugging_face_home
 
 MOST_BYTES = 25_000_000
 PYPI, HUB = "https://pypi.org/simple", "https://huggingface.co"
-PATIENCE = 6.0
+TIMEOUT = 6.0
 """The seconds that a slow transfer is watched, and that a silent server is waited for."""
 _PAUSES = (0, 3)  # name resolution may take a moment after the boot
 _QUICK = 0.3
@@ -138,7 +139,7 @@ class _Trial:
         with response:
             for block in self._blocks(response):
                 blocks.append(block)
-                if time.monotonic() - began > PATIENCE:
+                if time.monotonic() - began > TIMEOUT:
                     raise _SlowPageError(sum(map(len, blocks)) / (time.monotonic() - began))
         data = b"".join(blocks)
         is_packed = response.headers.get("Content-Encoding") == "gzip"
@@ -157,7 +158,7 @@ class _Trial:
             for block in self._blocks(response):
                 marks.append((time.monotonic() - began, marks[-1][1] + len(block)))
                 seconds, count = marks[-1]
-                if seconds >= PATIENCE or (seconds >= _QUICK and count / seconds >= self._floor):
+                if seconds >= TIMEOUT or (seconds >= _QUICK and count / seconds >= self._floor):
                     break
         (seconds, count), rate = marks[-1], _steady_rate(marks)
         is_telling = seconds >= _TELLING_SECONDS or count >= _TELLING_BYTES
@@ -182,7 +183,7 @@ class _Trial:
         if login := self._login(url):
             request.add_unredirected_header("Authorization", login)
         try:
-            return urllib.request.urlopen(request, timeout=PATIENCE, context=self._context)
+            return urllib.request.urlopen(request, timeout=TIMEOUT, context=self._context)
         except urllib.error.HTTPError:
             return None
         except (urllib.error.URLError, socket.timeout, ConnectionError) as error:
@@ -228,6 +229,6 @@ def _own_hub() -> str:
 
 def _is_cached(source: DownloadSource) -> bool:
     """Whether the image or the volume holds a repository already."""
-    home = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
+    home = hugging_face_home(os.environ)
     folder = f"{source.kind}s--{source.names[0].replace('/', '--')}"
     return os.path.isdir(os.path.join(os.environ.get("HF_HUB_CACHE") or f"{home}/hub", folder))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Mapping
 
 _LIMIT = 4 << 20
 
@@ -26,3 +27,8 @@ def entries(folder: str) -> list[os.DirEntry[str]]:
             return list(found)
     except OSError:
         return []
+
+
+def hugging_face_home(env: Mapping[str, str]) -> str:
+    caches = env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return env.get("HF_HOME") or os.path.join(caches, "huggingface")

@@ -10,7 +10,7 @@ from typing import Mapping
 
 from ..facts import Place, Workspace
 from . import resources
-from .files import read_text
+from .files import hugging_face_home, read_text
 
 _DIES_WITH_CONTAINER = ("overlay", "overlayfs", "fuse-overlayfs", "aufs", "tmpfs")
 _ABSURD_FREE_SPACE = 100 << 40
@@ -18,8 +18,7 @@ _TRIAL_WRITE = 1 << 20
 
 
 def read_workspace(env: Mapping[str, str], root: str = "/") -> Workspace:
-    caches = env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    home = env.get("HF_HOME") or os.path.join(caches, "huggingface")
+    home = hugging_face_home(env)
     mounts = _mounts(root)
     shared = space_of(os.path.join(root, "dev/shm"))
     return Workspace(

@@ -22,8 +22,13 @@ _FILE = re.compile(r"\.(py|sh|json|ya?ml|txt|csv|pth?|bin|ckpt|safetensors)$")
 _MOST_ASKED = 5
 
 
+def is_offline(env: Mapping[str, str]) -> bool:
+    values = (env.get(name, "") for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"))
+    return any(value.lower() in ("1", "on", "yes", "true") for value in values)
+
+
 def gated(job: Job, pod_env: Mapping[str, str]) -> Iterator[Problem]:
-    if pod_env.get("HF_HUB_OFFLINE", "0") != "0":
+    if is_offline(pod_env):
         return
     token = next(filter(None, map(pod_env.get, _TOKENS)), "")
     hub = hub_from_home(pod_env)

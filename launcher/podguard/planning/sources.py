@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from podguard_entrypoint.probes.download_rate import DownloadSource, index_in
 
@@ -40,7 +40,7 @@ def sources_of(
         own = next((step.index_url for step in job.steps if step.index_url), None)
         names = dict.fromkeys([_A_LARGE_WHEEL, *_listed(job), *wanted])
         yield DownloadSource("index", own or index_in(env) or "", list(names)[:_MOST_PACKAGES])
-    if not _is_offline(env) and (repository := next(_repositories(job), None)):
+    if not models.is_offline(env) and (repository := next(_repositories(job), None)):
         yield repository
     for command in _FETCHED_FILE.finditer(f"{job.task.setup or ''}\n{' '.join(job.task.command)}"):
         if not _UPLOADS.search(command[0]):
@@ -55,10 +55,6 @@ def _listed(job: Job) -> list[str]:
 def _has_no_index(job: Job) -> bool:
     is_set = any(job.task.env.get(name, "0") != "0" for name in ("PIP_NO_INDEX", "UV_NO_INDEX"))
     return is_set or any("--no-index" in step.options for step in job.steps)
-
-
-def _is_offline(env: Mapping[str, str]) -> bool:
-    return any(env.get(name, "0") != "0" for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"))
 
 
 def _repositories(job: Job) -> Iterator[DownloadSource]:

@@ -84,7 +84,7 @@ def _url_from_home(source: DownloadSource, spec: Spec) -> str:
 
 def _answers_here(url: str) -> bool:
     try:
-        transport.request("HEAD", without_logins(url), timeout=download_rate.PATIENCE)
+        transport.request("HEAD", without_logins(url), timeout=download_rate.TIMEOUT)
     except transport.NoAnswerError:
         return False
     return True
