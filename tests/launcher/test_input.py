@@ -13,8 +13,11 @@ from podguard.planning import names
 from podguard.plumbing import text
 from podguard.project import selection
 from podguard.providers.base import Offer
+from podguard.records.store import Store
+from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.tables import gpus
 from tests.support import run, write
+from tests.support.plans import plan_for
 from tests.support.rentals import PODGUARD, podguard, run_job
 
 
@@ -179,6 +182,26 @@ def test_a_link_that_leads_out_is_warned_of_unless_it_is_included():
     Path("data").symlink_to("../shelf")
     assert "The link data leads out" in selection.select(Path.cwd(), ()).warnings[0]
     assert selection.select(Path.cwd(), ("data",)).warnings == []
+
+
+def test_a_link_that_leads_nowhere_is_no_match_for_include():
+    write({"data/a.csv": ""})
+    Path("data/b.csv").symlink_to("missing")
+    assert "data/a.csv" in selection.select(Path.cwd(), ("data/*",)).stamps
+    with pytest.raises(UsageError, match="no such file"):
+        selection.select(Path.cwd(), ("data/b.csv",))
+
+
+def test_help_is_given_although_the_settings_have_a_mistake():
+    write({"podguard.toml": "budgit = 3"})
+    assert [podguard(name, "--help").returncode for name in ("run", "gpus")] == [0, 0]
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(cloud):
+    cloud()
+    write({"job.py": ""})
+    plan = plan_for(["job.py", "--output", "~results/a"], Store())
+    assert plan.spec.results.folder == str(Path("~results/a").absolute())
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def disclosure(known: BucketKeys) -> str:
 def _read_files_as_any_text(session: Any, scratch: Path) -> None:
     """Give botocore plain copies, since it fails on the marks that Windows puts into files."""
     for setting in ("config_file", "credentials_file"):
-        path = Path(os.path.expandvars(session.get_config_variable(setting))).expanduser()
+        path = Path(os.path.expanduser(os.path.expandvars(session.get_config_variable(setting))))
         copy = scratch / setting.removesuffix("_file")
         copy.write_text(text.read(path) if path.is_file() else "", errors="replace")
         session.set_config_variable(setting, str(copy))

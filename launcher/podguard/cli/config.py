@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,11 @@ def defaults_for(command: click.Command, known: click.Command) -> dict[str, Any]
     return {p.name: defaults[p.name] for p in command.params if p.name in defaults}
 
 
+def is_needed(context: click.Context, arguments: Sequence[str]) -> bool:
+    """Whether the file is to be read. Help and completion work even if it has a mistake."""
+    return not (context.resilient_parsing or {"-h", "--help"} & set(arguments))
+
+
 def as_typed(table: Mapping[str, Any], known: click.Command, place: str = "") -> dict[str, Any]:
     """Check settings, and return them by parameter, as they would come from the command line."""
     options = {p.opts[-1][2:]: p for p in known.params if isinstance(p, click.Option) and p.envvar}
@@ -36,7 +41,7 @@ def as_typed(table: Mapping[str, Any], known: click.Command, place: str = "") ->
             hint = f"; did you mean {near[0]}?" if near and not isinstance(value, dict) else ""
             raise UsageError(f"{place}there is no setting {key!r}{hint}")
         try:
-            typed[str(option.name)] = _as_typed(option, value)
+            typed[str(option.name)] = _option_value(option, value)
             option.type_cast_value(click.Context(known), typed[str(option.name)])
         except click.BadParameter as error:
             raise UsageError(f"{place}{key}: {error.message}") from None
@@ -91,7 +96,7 @@ def _find() -> tuple[Path, dict[str, Any]]:
     return path, table
 
 
-def _as_typed(option: click.Option, value: Any) -> Any:
+def _option_value(option: click.Option, value: Any) -> Any:
     if option.name == "each" and isinstance(value, Mapping):
         return [_each(name, values) for name, values in _flattened(value)]
     if option.name in _TABLES and isinstance(value, Mapping):

@@ -27,7 +27,7 @@ class TakesCommand(options.WithHeadings):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
         ctx.meta[_COMMAND] = tuple(args[split + 1 :])
-        if not ctx.resilient_parsing and not {"-h", "--help"} & set(args[:split]):
+        if config.is_needed(ctx, args[:split]):
             ctx.default_map = config.defaults_for(self, self)
         try:
             return super().parse_args(ctx, args[:split])
@@ -43,7 +43,7 @@ class TakesCommand(options.WithHeadings):
     "script", required=False, metavar="[SCRIPT] [-- ARGS]", shell_complete=options.files
 )
 @run_options.market
-@run_options.the_rest
+@run_options.pod_and_job
 @options.setting("--detach", "Return once the job has started.", is_flag=True)
 @options.setting("--dry-run", "Show the plan, and rent nothing.", is_flag=True)
 @options.as_json
@@ -51,8 +51,8 @@ class TakesCommand(options.WithHeadings):
 def run(context: click.Context, /, dry_run: bool, detach: bool, as_json: bool, **_: Any) -> int:
     """Rent a GPU that can run SCRIPT, prove it, run the job, fetch its results, delete the pod.
 
-    ARGS are the script's arguments or, without a script, the command. Each option is also a
-    PODGUARD_* variable, and a key in podguard.toml or [tool.podguard].
+    ARGS are the script's arguments or, without a script, the command. Each option but --resume
+    and --json is also a PODGUARD_* variable, and a key in podguard.toml or [tool.podguard].
     """
     store, run_id = Store(), new_id()
     may_take_a_pod = not dry_run and store.has_a_kept_pod()

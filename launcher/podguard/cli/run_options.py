@@ -91,7 +91,7 @@ market: _Decorator = under(
     setting("--region", "A RunPod data centre or a Vast.ai country code.", multiple=True),
     setting("--spot", "Bid for an interruptible pod, on Vast.ai.", is_flag=True),
 )
-the_rest: _Decorator = combined(
+pod_and_job: _Decorator = combined(
     under(
         "The pod",
         setting(

@@ -16,6 +16,7 @@ from .transport import describe
 if TYPE_CHECKING:
     import docker
 
+_TIMEOUT = 600
 _SOCKETS = ("/var/run/docker.sock", "~/.docker/run/docker.sock")
 
 
@@ -29,17 +30,17 @@ def chosen(variables: Mapping[str, str]) -> str:
 
 
 def config_folder() -> Path:
-    return Path(os.environ.get("DOCKER_CONFIG") or "~/.docker").expanduser()
+    return Path(os.path.expanduser(os.environ.get("DOCKER_CONFIG") or "~/.docker"))
 
 
-def address(host: str = "") -> str | None:
+def address(host: str) -> str | None:
     """Return where an engine might be, without the cost of importing the SDK."""
     sockets = (os.path.expanduser(path) for path in _SOCKETS)
     default = next((f"unix://{path}" for path in sockets if os.path.exists(path)), None)
     return host or os.environ.get("DOCKER_HOST") or default
 
 
-def connect(host: str = "", timeout: int = 600) -> docker.DockerClient:
+def connect(host: str) -> docker.DockerClient:
     import docker
 
     where = address(host)
@@ -47,8 +48,8 @@ def connect(host: str = "", timeout: int = 600) -> docker.DockerClient:
         raise NoEngineError("no Docker engine was found; start one, or set DOCKER_HOST")
     try:
         if tls := _certificates_for(where):
-            return docker.DockerClient(where, timeout=timeout, tls=tls)
-        return docker.from_env(environment={**os.environ, "DOCKER_HOST": where}, timeout=timeout)
+            return docker.DockerClient(where, timeout=_TIMEOUT, tls=tls)
+        return docker.from_env(environment={**os.environ, "DOCKER_HOST": where}, timeout=_TIMEOUT)
     except (docker.errors.DockerException, OSError) as error:
         raise NoEngineError(
             f"cannot reach the Docker engine at {where}: {describe(error)}"

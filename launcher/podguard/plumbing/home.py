@@ -11,7 +11,7 @@ from podguard_entrypoint.errors import UsageError
 def home() -> Path:
     """Return the state folder. It holds the secrets of running jobs, so it is private."""
     if os.environ.get("PODGUARD_HOME"):
-        path = Path(os.environ["PODGUARD_HOME"]).expanduser().absolute()
+        path = Path(os.path.expanduser(os.environ["PODGUARD_HOME"])).absolute()
     else:
         import platformdirs
 

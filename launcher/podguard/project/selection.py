@@ -100,7 +100,8 @@ class _Walker:
         selection = self.selection
         named = os.path.expanduser(pattern)
         is_literal = named and os.path.exists(here / named)
-        matches = [named] if is_literal else glob.glob(named, root_dir=here, recursive=True)
+        found = [named] if is_literal else glob.glob(named, root_dir=here, recursive=True)
+        matches = [name for name in found if os.path.exists(here / name)]  # a link may be broken
         if not matches:
             raise UsageError(f"--include {pattern}: no such file or folder")
         for path in (Path(os.path.normpath(here / match)) for match in matches):

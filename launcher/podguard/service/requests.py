@@ -282,7 +282,7 @@ def _checkpoint_dir(path: str | None) -> str | None:
 
 def _writable(option: str, name: str, folder: Path, *, is_folder: bool) -> str:
     """Find out now, and not after the job, that its results have nowhere to go."""
-    path = (folder / Path(name).expanduser()).absolute()
+    path = (folder / os.path.expanduser(name)).absolute()
     existing = next(place for place in (path, *path.parents) if os.path.lexists(place))
     wants_folder = is_folder or existing != path
     if existing.is_dir() != wants_folder or not (is_folder or path.parent.is_dir()):

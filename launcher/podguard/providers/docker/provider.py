@@ -132,11 +132,13 @@ class DockerProvider(Provider):
         published = [binding for each in container.ports.values() for binding in each or ()]
         port = container.labels.get(_LABEL) or (published and published[0]["HostPort"])
         states = {"running": PodState.RUNNING, "exited": PodState.STOPPED}
+        host = self._remote or "127.0.0.1"
+        host = f"[{host}]" if ":" in host else host
         return Pod(
             id=container.short_id,
             name=container.name or "",
             state=states.get(status["Status"], PodState.FAILED),
-            address=f"https://{self._remote or '127.0.0.1'}:{port}" if port else None,
+            address=f"https://{host}:{port}" if port else None,
             message=status.get("Error", ""),
         )
 

@@ -30,7 +30,7 @@ def _connect(endpoint: Endpoint, key: str, clock: Clock, timeouts: Timeouts) -> 
 
 
 def _stored_keys() -> Iterator[object]:
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "vastai"
+    folder = Path(os.path.expanduser(os.environ.get("XDG_CONFIG_HOME") or "~/.config"), "vastai")
     for path in (folder / "vast_api_key", Path("~/.vast_api_key").expanduser()):
         if path.is_file():
             yield text.read(path)
