@@ -29,6 +29,7 @@ from ..records.store import Cancellation, Store, unfinished_before_migration
 from .permissions import Reach, may_delete
 from .sweep import Swept
 
+NO_POD = "it has no pod"
 _ASKING = 3
 """For so many pauses an agent is asked again, since a proxy drops a request now and then."""
 
@@ -61,7 +62,7 @@ def end_bill(run: Run, connections: Connections, cancellation: Cancellation | No
     try:
         list(orphans.delete_late_pods(run.leases, connections, holder))
         if attempt is None:
-            return Swept("spared", run.id, None, "it has no pod")
+            return Swept("spared", run.id, None, NO_POD)
         pod = connections.pod(attempt.lease, holder)
     except PodguardError as error:
         return Swept("failed", run.id, attempt.lease.pod_id if attempt else None, str(error))

@@ -86,9 +86,9 @@ def _describe(outcome: Swept) -> str:
         return f"{pod} may still be billing ({outcome.message}); end it in the provider's console."
     if outcome.action == "stopped":
         return (
-            f"{pod} is stopped and keeps its disk; once that is mended, `podguard attach "
+            f"{pod} is stopped and keeps its disk; once the store works again, `podguard attach "
             f"{outcome.run}` fetches the results."
         )
-    if outcome.action == "spared" and outcome.pod:
+    if outcome.action == "spared" and outcome.message != emergency.NO_POD:
         return f"{pod} is left alone: {outcome.message}. `podguard cancel {outcome.run}` stops it."
     return f"Run {outcome.run} has no pod left."
