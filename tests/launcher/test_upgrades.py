@@ -17,6 +17,7 @@ from podguard.records.store import Store
 from podguard.runs.checkpoints import last_checkpoint
 from podguard.schedules.store import Schedules
 from podguard.sim.apis import vast
+from podguard_entrypoint import archive
 from podguard_entrypoint.facts import Build, Library
 from tests.support import ROOT, eventually, run, write
 from tests.support.rentals import (
@@ -33,6 +34,7 @@ from tests.support.rentals import (
 pytestmark = pytest.mark.slow
 
 RELEASES = ("b1f3a66", "e05b06a")
+FIRST_WITH_BATCHES = "6fb3610"
 
 
 @pytest.fixture(params=RELEASES)
@@ -42,8 +44,8 @@ def release(request, tmp_path, monkeypatch):
     sources = run("git", "archive", request.param, "entrypoint", "launcher", cwd=ROOT, text=False)
     if sources.returncode:
         pytest.skip("needs the repository's history")
-    with tarfile.open(fileobj=io.BytesIO(sources.stdout)) as archive:
-        archive.extractall(tmp_path / "release", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(sources.stdout)) as packed:
+        packed.extractall(tmp_path / "release", filter="data")
     path = [*map(str, (tmp_path / "release").iterdir()), os.environ["PYTHONPATH"]]
     return {"PYTHONPATH": os.pathsep.join(path)}
 
@@ -163,6 +165,23 @@ def test_a_pod_that_a_release_has_kept_is_left_alone_by_a_batch_and_can_be_delet
     done = podguard("run", "job.py", "--each", "n=1,2", "--", "{n}")
     assert (done.returncode, "another version of podguard rented it" in done.stderr) == (0, True)
     assert podguard("cancel", keeper).returncode == 0
+
+
+@pytest.mark.parametrize("release", [FIRST_WITH_BATCHES], indirect=True)
+def test_a_live_batch_goes_on_with_the_agent_and_pod_that_it_began_with(cloud, release):
+    simulator = cloud()
+    write({"job.py": f"import sys; print('ready')\n{wait_for('../go')}open(sys.argv[1], 'w')"})
+    options = ("--each", "n=a,b", "--parallel", "1", "--budget", "5", "--", "{n}")
+    process = subprocess.Popen(
+        [*PODGUARD, "run", "job.py", *options], env=os.environ | release, stdout=subprocess.PIPE
+    )
+    assert process.stdout.readline().endswith(b"] ready\n")
+    (batch,) = Store().batches()
+    assert Store().find(batch.job_id(1)).agent_path.read_bytes() != archive.build(), "it is today's"
+    kill_the_launcher(process, batch.id)
+    Path("../go").touch()
+    assert (podguard("attach", batch.id).returncode, results()) == (0, {"a": b"", "b": b""})
+    assert only_pod(simulator).state == "deleted"
 
 
 def test_a_running_job_is_cancelled(cloud, begin):
