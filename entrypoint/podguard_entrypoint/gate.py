@@ -60,11 +60,11 @@ def run_gate(options: Options) -> Report:
         findings = list(judge_host(host, options.rental, os.environ))
         findings += judge_limits(host.gpus if options.rental else ())
         host = _without_spare_cards(host, software, options, findings)
-        at_a_glance = _judge_software(software, host)
-        if _has_failure(findings + at_a_glance):
-            findings += at_a_glance
+        quick_findings = _judge_software(software, host)
+        if _has_failure(findings + quick_findings):
+            findings += quick_findings
         else:
-            findings += _look_closer(software, host, options, deadline, cleanup)
+            findings += _run_slow_checks(software, host, options, deadline, cleanup)
         return _conclude(findings, software, host, options)
 
 
@@ -96,7 +96,7 @@ def _conclude(
     return conclude(findings, _details(host, software.build), strict=options.strict)
 
 
-def _look_closer(
+def _run_slow_checks(
     software: SoftwareProbe,
     host: Host,
     options: Options,
@@ -131,7 +131,7 @@ def _look_closer(
         reason = "on request" if options.kernels == "none" else "as AMD GPUs need torch for it"
         findings.append(Finding("smoke", "skipped", f"No kernel was run, {reason}."))
     for finding in judge_smoke(test.outcomes() if test else (), needs):
-        findings.append(finding if finding.blame == "host" else _as_sure_as(software, finding))
+        findings.append(_softened_if_unsure(software, finding))
     if options.kernels == "all" and not _has_failure(findings):
         findings += _try_packages(software, links, deadline)
     else:
@@ -154,7 +154,7 @@ def _try_packages(
         return list(links.values())
     with contextlib.closing(SmokeTest.through_packages(build.python, steps, deadline)) as test:
         found = list(trials.judge_trials(test.outcomes(), build, needs))
-    found = [each if each.blame == "host" else _as_sure_as(software, each) for each in found]
+    found = [_softened_if_unsure(software, each) for each in found]
     return [*trials.overrule(links, found), *found]
 
 
@@ -164,13 +164,16 @@ def _judge_links(software: SoftwareProbe, host: Host) -> dict[str, Finding]:
     build, arch = software.build, host.gpus[0].arch if host.gpus else ""
     wanted = links.to_examine(build, arch, software.needs)
     found = links.judge_links(software.unresolved(wanted), [lib for lib, _ in wanted], build, arch)
-    return {name: _as_sure_as(software, finding) for name, finding in found}
+    return {name: _softened_if_unsure(software, finding) for name, finding in found}
 
 
 def _without_spare_cards(
     host: Host, software: SoftwareProbe, options: Options, findings: list[Finding]
 ) -> Host:
-    """One's own machine may also have an integrated or display GPU, which jobs leave alone."""
+    """Drop the GPUs from the first that cannot run the build, and add a warning to `findings`.
+
+    One's own machine may also have an integrated or display GPU, which jobs leave alone.
+    """
     alone = (host._replace(gpus=(gpu,)) for gpu in host.gpus)
     fits = [not _has_failure(_judge_builds(software, each)) for each in alone]
     if options.rental or all(fits) or not fits[0]:
@@ -191,7 +194,7 @@ def _judge_software(software: SoftwareProbe, host: Host) -> list[Finding]:
     if host.gpus and not build.torch and not findings:
         where = build.python or "this machine"
         findings.append(Finding("architecture", "skipped", f"There is no PyTorch in {where}."))
-    return [_as_sure_as(software, finding) for finding in findings]
+    return [_softened_if_unsure(software, finding) for finding in findings]
 
 
 def _judge_builds(software: SoftwareProbe, host: Host) -> list[Finding]:
@@ -199,8 +202,10 @@ def _judge_builds(software: SoftwareProbe, host: Host) -> list[Finding]:
     return [f for m in machines for f in judge_build(software.build, m, software.needs, os.environ)]
 
 
-def _as_sure_as(software: SoftwareProbe, finding: Finding) -> Finding:
-    return finding if finding.status != "fail" or software.certain else softened(finding, _UNSURE)
+def _softened_if_unsure(software: SoftwareProbe, finding: Finding) -> Finding:
+    """Turn a failure of the software into a warning if the command may use another Python."""
+    is_sure = finding.status != "fail" or finding.blame == "host" or software.certain
+    return finding if is_sure else softened(finding, _UNSURE)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The launcher's hands inside a pod: gates it, runs the job, serves its output and results.
+"""The agent in a pod: it checks the pod, runs the job, and serves its output and results.
 
 Its files lie in `.podguard` on the pod's volume, which outlives a restart of the container:
 

@@ -14,8 +14,8 @@ from ..probes.files import entries
 _FOLDER = "/usr/lib/python3/dist-packages"
 
 
-def allow_upgrades(folder: str = _FOLDER) -> None:
-    for entry in entries(folder):
+def allow_upgrades() -> None:
+    for entry in entries(_FOLDER):
         with contextlib.suppress(OSError):
             if entry.name.endswith(".egg-info") and entry.is_file():
                 os.rename(entry.path, f"{entry.path}.file")

@@ -90,7 +90,10 @@ def remove_outdated(state: AgentState, names: Sequence[str]) -> None:
 
 
 def _is_named_like_a_download(name: str) -> bool:
-    """A model such as checkpoint.pth.tar is no download for being an archive."""
+    """Whether a file is in a folder for data, or is an archive.
+
+    A model such as checkpoint.pth.tar is no download for being an archive.
+    """
     is_in_such_a_folder = is_kind("downloads", name.rpartition("/")[0] + "/")
     return is_in_such_a_folder or (is_kind("downloads", name) and not is_kind("models", name))
 
@@ -119,7 +122,10 @@ def _prune(folder: str, top: str) -> None:
 
 
 def _remove_if_empty(folder: str) -> bool:
-    """Bytecode does not count, or Python would still import the folder as a package."""
+    """Remove a folder if it is empty.
+
+    Bytecode does not count, or Python would still import the folder as a package.
+    """
     with contextlib.suppress(OSError):
         if set(os.listdir(folder)) <= {"__pycache__"}:
             shutil.rmtree(folder)

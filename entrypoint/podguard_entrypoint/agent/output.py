@@ -12,11 +12,14 @@ from typing import IO, Sequence
 from .protocol import FRAME, MAX_PIECE, STDERR, frames
 
 _BLOCK = 1 << 16
-_MOST_IN_MEMORY, _LAST_WORDS = 16 << 20, 1 << 18
+_MOST_IN_MEMORY, _MOST_HELD_BACK = 16 << 20, 1 << 18
 
 
 class Output:
-    """What a full disk does not take stays in memory, since the job's traceback is among it."""
+    """A log of frames in a file.
+
+    What a full disk does not take stays in memory, since the job's traceback is among it.
+    """
 
     def __init__(self, path: str, changed: threading.Condition) -> None:
         self._changed = changed
@@ -26,9 +29,9 @@ class Output:
                 pass
             self._on_disk = file.tell()
         self._in_memory = bytearray()
-        self._last_words: deque[bytes] = deque()
+        self._held_back: deque[bytes] = deque()
         """The newest frames, once memory is full too. They join the log when there are no more."""
-        self._last_words_size = self._dropped = 0
+        self._held_back_size = self._dropped = 0
 
     @property
     def size(self) -> int:
@@ -37,7 +40,7 @@ class Output:
     def write(self, stream: int, data: bytes) -> None:
         frame = FRAME.pack(stream, len(data)) + data
         with self._changed:
-            if self._last_words or len(self._in_memory) > _MOST_IN_MEMORY:
+            if self._held_back or len(self._in_memory) > _MOST_IN_MEMORY:
                 self._hold_back(frame)
             else:
                 self._append(frame)
@@ -53,8 +56,8 @@ class Output:
         with self._changed:
             os.ftruncate(self._descriptor, 0)
             self._in_memory.clear()
-            self._last_words.clear()
-            self._on_disk = self._last_words_size = self._dropped = 0
+            self._held_back.clear()
+            self._on_disk = self._held_back_size = self._dropped = 0
 
     def follow(self, pipes: Sequence[tuple[IO[bytes], int]]) -> threading.Thread:
         """Copy pipes into the log, each as its stream, until all have closed."""
@@ -67,9 +70,9 @@ class Output:
         with self._changed:
             note = f"\npodguard: the pod's disk was full; {self._dropped} bytes are missing here\n"
             gap = FRAME.pack(STDERR, len(note)) + note.encode() if self._dropped else b""
-            self._append(b"".join([gap, *self._last_words]))
-            self._last_words.clear()
-            self._last_words_size = self._dropped = 0
+            self._append(b"".join([gap, *self._held_back]))
+            self._held_back.clear()
+            self._held_back_size = self._dropped = 0
 
     def _copy(self, pipes: Sequence[tuple[IO[bytes], int]]) -> None:
         """Copy what the pipes hold into the log.
@@ -100,9 +103,9 @@ class Output:
         self._changed.notify_all()
 
     def _hold_back(self, frame: bytes) -> None:
-        self._last_words.append(frame)
-        self._last_words_size += len(frame)
-        while self._last_words_size > _LAST_WORDS:
-            oldest = self._last_words.popleft()
-            self._last_words_size -= len(oldest)
+        self._held_back.append(frame)
+        self._held_back_size += len(frame)
+        while self._held_back_size > _MOST_HELD_BACK:
+            oldest = self._held_back.popleft()
+            self._held_back_size -= len(oldest)
             self._dropped += len(oldest) - FRAME.size

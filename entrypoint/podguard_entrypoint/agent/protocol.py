@@ -5,7 +5,7 @@ with the SHA-256 of the whole in a header. Each verb may be repeated without har
 
 A run keeps the agent that it began with, so the launcher may meet an older one. That sends fewer
 keys, knows only the verbs that its status lists or, without a list, those of the first release,
-and takes no new field in `Job` or `Plan`.
+and takes no new field in `JobOrder` or `PodSettings`.
 """
 
 from __future__ import annotations

@@ -38,10 +38,10 @@ class ResultLists:
         """
         self._finals += 1
         files, notes = results.final(self._state, set(self._stamps.values()), any_size=any_size)
-        restless = {path for path, listings in self._changes.items() if len(listings) > 1}
-        files = [e._replace(expected="") if e.path in restless else e for e in files or ()]
+        changing = {path for path, listings in self._changes.items() if len(listings) > 1}
+        files = [e._replace(expected="") if e.path in changing else e for e in files or ()]
         return Results(
-            files, notes._replace(changing=[e.name for e in files if e.path in restless])
+            files, notes._replace(changing=[e.name for e in files if e.path in changing])
         )
 
     def move_to_volume(self) -> None:

@@ -33,7 +33,7 @@ class Results(NamedTuple):
 
 def record_baseline(state: AgentState) -> None:
     """Note the files that the job finds, unless an earlier attempt on this volume has."""
-    if not os.path.exists(baseline_path(state)):
+    if not has_baseline(state):
         storage.save(baseline_path(state), stamps(state))
     now = time.time()
     state.update(baseline_time=now, first_baseline_time=state.first_baseline_time or now)
@@ -250,6 +250,11 @@ def _copy(source: str, target: str, scratch: str) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(partial)
+
+
+def has_baseline(state: AgentState) -> bool:
+    """Whether a job has been made ready on this volume, by this attempt or an earlier one."""
+    return os.path.exists(baseline_path(state))
 
 
 def baseline_path(state: AgentState) -> str:

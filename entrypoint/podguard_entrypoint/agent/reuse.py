@@ -16,7 +16,7 @@ from .system_log import tell_provider
 
 
 def keep(state: AgentState, seconds: float) -> bool:
-    """Wait so long for another run, and then delete the pod. Return whether that can be done."""
+    """Offer the pod to another run for so many seconds. Return False if it cannot be kept."""
     is_whole = state.has_project and state.ending != Ending.FAILED
     if state.phase != AgentPhase.ENDED or state.dismissed or not is_whole:
         return False

@@ -99,6 +99,7 @@ class AgentState(Stored):
         self.has_own_container = has_own_container
         self.run_folder = os.path.dirname(folder)
         self.volume = os.path.dirname(os.path.dirname(self.run_folder))
+        self.finished_path = os.path.join(self.run_folder, "finished.json")
         self.job_folder = os.path.join(self.run_folder, "job")
         self.own_traffic = 0
         """At most so many bytes of the pod's traffic were the launcher's, and not the job's."""
@@ -171,7 +172,7 @@ class AgentState(Stored):
         if self.last_gate == PENDING:
             self.last_gate = None
         if self.phase == AgentPhase.RUNNING:
-            finished = storage.load(os.path.join(self.run_folder, "finished.json")) or {}
+            finished = storage.load(self.finished_path) or {}
             if finished.get("attempt") == self.attempt:
                 self.ending, self.exit_code = Ending.FINISHED, finished["exit_code"]
             self.phase, self.since = AgentPhase.ENDED, now

@@ -29,7 +29,7 @@ def unpack(
         if uploads.digest(path) != digests[name]:
             raise uploads.BadArchiveError(f"the {name} did not arrive whole")
     folder, copy = results.checkpoint_folder(state), newer_checkpoint or archives.get("checkpoint")
-    if not os.path.exists(results.baseline_path(state)):
+    if not results.has_baseline(state):
         if outdated is not None:
             leftovers.clear_checkpoint(state)
             leftovers.remove_outdated(state, outdated)

@@ -63,7 +63,6 @@ class Workflow:
         self._saves: SaveTracker | None = None
         self._may_run = False
         self._fingerprints: Fingerprints | None = None
-        self._marker = os.path.join(state.run_folder, "finished.json")
 
     @property
     def variables(self) -> Mapping[str, str]:
@@ -86,7 +85,7 @@ class Workflow:
             self._may_run, self._saves = False, None
             expires = None if plan.lifetime is None else clock.now() + plan.lifetime
             state.update(plan=plan, attempt=job.attempt, expires=expires, python=None)
-            finished = storage.load(self._marker)
+            finished = storage.load(self._state.finished_path)
             if finished and finished["attempt"] > job.superseded:
                 state.update(job_started=clock.now(), holds_results=True)
                 self._end(Ending.FINISHED, finished["exit_code"])
@@ -322,7 +321,7 @@ class Workflow:
                 tell_provider(f"{FINISHED_MARKER} {exit_code}")
                 with contextlib.suppress(OSError):
                     marker = {"format": 1, "attempt": job.attempt, "exit_code": exit_code}
-                    storage.save(self._marker, marker)
+                    storage.save(self._state.finished_path, marker)
                 state.update(ending=Ending.FINISHED, exit_code=exit_code, disk_full=is_full)
 
     def _end(self, ending: str, exit_code: int | None = None, **more: Any) -> None:

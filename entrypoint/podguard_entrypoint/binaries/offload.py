@@ -71,7 +71,10 @@ def _read_compressed(source: Source, rest: Span, tally: Tally) -> int:
 
 
 def _next_bundle(source: Source, rest: Span) -> int:
-    """Version 1 does not state its size, so look for the next header, magic and version both."""
+    """Return where the next compressed bundle starts, or the section's end.
+
+    Version 1 does not state its size, so look for the next header, magic and version both.
+    """
     marker, step = _COMPRESSED + b"\x01\x00", 1 << 16
     for offset in range(rest.start, rest.end, step):
         found = source.read(offset, min(step + len(marker), rest.end - offset)).find(marker)

@@ -32,7 +32,7 @@ def attributed(library: Library, relative: str) -> Library:
     return library._replace(package=package, names=(normalised(package),))
 
 
-def scan(folders: Sequence[str], installed: Distributions | None = None) -> tuple[Library, ...]:
+def scan(folders: Sequence[str], installed: Distributions) -> tuple[Library, ...]:
     """Read each package once, in the first folder that has it, as `import` would."""
     found: list[Library] = []
     shadowed: set[str] = set()
@@ -42,7 +42,6 @@ def scan(folders: Sequence[str], installed: Distributions | None = None) -> tupl
             continue  # the standard library
         found += (lib for top in tops if top.name not in shadowed for lib in _read(folder, top))
         shadowed.update(top.name for top in tops)
-    installed = installed or Distributions(folders)
     return tuple(_of_its_distribution(library, installed) for library in found)
 
 

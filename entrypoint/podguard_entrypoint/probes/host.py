@@ -21,7 +21,10 @@ class ProbeError(PodguardError):
 
 
 class HostProbe:
-    """Starts asking at once, so that the caller can do other work meanwhile."""
+    """Asks the driver about the GPUs, in a child process.
+
+    Starts asking at once, so that the caller can do other work meanwhile.
+    """
 
     def __init__(self, deadline: float) -> None:
         self._deadline = deadline

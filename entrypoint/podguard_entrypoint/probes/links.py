@@ -26,7 +26,10 @@ class Links:
         self._python = python
 
     def unresolved(self, library: Library, opened: Sequence[str]) -> Unresolved | None:
-        """`opened` are the libraries that it loads while it runs."""
+        """Return what a library needs and the environment lacks, if anything.
+
+        `opened` are the libraries that it loads while it runs.
+        """
         needed, folders = links_of(library.path)
         wanted = [
             name

@@ -47,18 +47,18 @@ class Family:
         self._session = session
         self._mark = mark
         self._known: set[int] = set()
-        self._strangers: set[int] = set()
+        self._unrelated: set[int] = set()
 
     def members(self) -> list[Member]:
         """Return them, the oldest first. A process that is not one of them is read only once."""
         running = set(processes.running())
         found: dict[int, Member] = {}
-        candidates = filter(None, map(_member, running - self._strangers))
+        candidates = filter(None, map(_member, running - self._unrelated))
         for each in sorted(candidates, key=lambda each: (each.started, each.pid)):
             is_related = each.session == self._session or each.parent in found
             if is_related or each.pid in self._known or self._is_marked(each.pid):
                 found[each.pid] = each
-        self._known, self._strangers = set(found), running - found.keys()
+        self._known, self._unrelated = set(found), running - found.keys()
         return _without_monitors(found.values())
 
     def _is_marked(self, pid: int) -> bool:

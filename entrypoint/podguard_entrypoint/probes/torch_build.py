@@ -32,7 +32,10 @@ def read_folder(torch: str) -> Build:
 
 
 def _commonest_targets(torch: str) -> tuple[str, ...]:
-    """Torch's own kernels outnumber those of the libraries linked into it, and its extras."""
+    """Return the targets that most containers in torch's kernel library have.
+
+    Torch's own kernels outnumber those of the libraries linked into it, and its extras.
+    """
     from ..binaries import read_library
 
     for name in torch_files.KERNEL_LIBRARIES:

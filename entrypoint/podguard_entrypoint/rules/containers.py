@@ -54,7 +54,7 @@ def weigh(
         general = [*general, *(group for group in groups if group.runs)]
     general = sorted(general or groups, key=lambda group: -group.size)
     running, failing = ([g for g in general if g.runs is wanted] for wanted in (True, False))
-    if failing and _are_strays(running, failing):
+    if failing and _too_little_runs(running, failing):
         return max(failing, key=lambda group: group.finding.blame != "gpu").finding
     has_general_code = _size(running) >= _GENERAL_SHARE * _size(general)
     defects = [
@@ -79,7 +79,7 @@ def _size(groups: Sequence[_Group]) -> int:
     return sum(group.size for group in groups)
 
 
-def _are_strays(running: Sequence[_Group], failing: Sequence[_Group]) -> bool:
+def _too_little_runs(running: Sequence[_Group], failing: Sequence[_Group]) -> bool:
     """Whether what runs is too little to be of use, as a helper that was built with other flags."""
     are_elsewhere = {g.path for g in running}.isdisjoint(g.path for g in failing)
     is_a_helper = are_elsewhere and _size(running) <= min(_STRAY_COUNT, _size(failing) / 3)

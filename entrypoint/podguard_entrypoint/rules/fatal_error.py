@@ -55,7 +55,7 @@ _NOT_FROM_A_GPU = re.compile(
     r"(Assertion|Attribute|Connection\w*|FileNotFound|Index|Key|Lookup|Name|OS|Type|Unicode\w*)Error"
     r"|.*(Decode|HTTP|Parser?|Validation)Error|Exception|SystemExit"
 )
-_OF_A_SLIP = re.compile(
+_PROGRAMMING_ERRORS = re.compile(
     r"(Attribute|FileNotFound|Index|Key|Name|Type|UnboundLocal|Value|ZeroDivision)Error"
 )
 
@@ -109,13 +109,18 @@ def traced(signature: Signature, log: str, *, is_conclusive: bool = False) -> Fa
 
 
 def own_error(log: str) -> str | None:
-    """Return the error that a log ends in, if it is a slip in the job's own code."""
+    """Return the error that a log ends in, if it is a mistake in the job's own code."""
     lines = list(_last_errors(log))
     if len(lines) != 1 or _GPU_WORDS.search(lines[0].text):
         return None
     raised = _RAISED.match(lines[0].text)
     files = re.findall(r'File "(.*)", line \d', signatures.plain(log).rpartition(_TRACEBACK)[2])
-    is_own = raised and _OF_A_SLIP.fullmatch(raised[1]) and files and "-packages" not in files[-1]
+    is_own = (
+        raised
+        and _PROGRAMMING_ERRORS.fullmatch(raised[1])
+        and files
+        and "-packages" not in files[-1]
+    )
     return lines[0].text.strip()[:_LONGEST_START] if is_own else None
 
 

@@ -16,7 +16,10 @@ _CUDNN_9_SINCE_TORCH = (2, 4)
 
 
 def judge_driver(build: Build, machine: Machine) -> Iterator[Finding]:
-    """Within a major version of CUDA an older driver will do; across majors it will not."""
+    """Judge whether the driver is new enough for the build's CUDA.
+
+    Within a major version of CUDA an older driver will do; across majors it will not.
+    """
     driver = machine.driver
     if not build.cuda or not driver.cuda or is_amd(machine.gpu.arch):
         return
@@ -61,7 +64,10 @@ def judge_driver_knows_gpu(machine: Machine) -> Iterator[Finding]:
 def judge_components(
     build: Build, machine: Machine, needs: Needs, env: Mapping[str, str]
 ) -> Iterator[Finding]:
-    """Torch's kernels may fit a GPU that its compilers and libraries do not know."""
+    """Warn where NVRTC, cuDNN or Triton do not know the GPU.
+
+    Torch's kernels may fit a GPU that its compilers and libraries do not know.
+    """
     gpu = machine.gpu
     if not build.cuda or is_amd(gpu.arch):
         return

@@ -21,7 +21,10 @@ _TRIED_WITH_TORCH = ("torchvision", "triton")
 
 
 def steps_for(build: Build, needs: Needs, imports: Sequence[str]) -> list[Step]:
-    """`imports` are the job's imports that lead to GPU code, in its own order."""
+    """Return the imports and operations to try.
+
+    `imports` are the job's imports that lead to GPU code, in its own order.
+    """
     operations = [
         Step(each.name, 0, _way_of_use(each.name, needs))
         for each in packages.known()

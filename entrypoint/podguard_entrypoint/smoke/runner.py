@@ -27,7 +27,10 @@ _USER_DEADLINE_FACTOR = 2
 
 
 class SmokeTest:
-    """Starts at once, so that the caller can do other work while torch loads."""
+    """Runs the steps of a smoke test in a child process.
+
+    Starts at once, so that the caller can do other work while torch loads.
+    """
 
     def __init__(self, module: str, steps: list[Step], python: str, deadline: float) -> None:
         self._module = f"smoke.{module}"

@@ -10,21 +10,24 @@ import threading
 from collections.abc import Callable
 
 from .channel import AgentError
-from .patient_channel import PatientChannel, PodGoneError
+from .retrying_channel import PodGoneError, RetryingChannel
 
 _BLOCK = 1 << 18
 _FAILURES = (AgentError, PodGoneError, OSError)
 
 
 class Forwarder(socketserver.ThreadingTCPServer):
-    """Raises OSError if the local port cannot be had. Port 0 takes any that is free."""
+    """Listens on a local port, and forwards each connection to the pod.
+
+    Raises OSError if the local port cannot be had. Port 0 takes any that is free.
+    """
 
     allow_reuse_address = daemon_threads = True
     block_on_close = False
     request_queue_size = 64
 
     def __init__(
-        self, channel: PatientChannel, local: int, remote: int, on_refusal: Callable[[], None]
+        self, channel: RetryingChannel, local: int, remote: int, on_refusal: Callable[[], None]
     ) -> None:
         super().__init__(("127.0.0.1", local), _Connection)
         self.channel, self.remote, self.on_refusal = channel, remote, on_refusal

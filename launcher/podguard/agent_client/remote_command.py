@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from podguard_entrypoint.agent import protocol
 
 from .channel import AgentError
-from .patient_channel import PatientChannel, PodGoneError
+from .retrying_channel import PodGoneError, RetryingChannel
 
 
 class Screen(Protocol):
@@ -28,9 +28,12 @@ class TerminalShape(NamedTuple):
 
 
 class RemoteCommand:
-    """Every method may raise PodGoneError, and may be called from any thread."""
+    """One command of `podguard exec` in a pod.
 
-    def __init__(self, channel: PatientChannel, job: protocol.JobOrder) -> None:
+    Every method may raise PodGoneError, and may be called from any thread.
+    """
+
+    def __init__(self, channel: RetryingChannel, job: protocol.JobOrder) -> None:
         self._channel = channel
         self._job = job
         self._id = secrets.token_hex(8)

@@ -34,7 +34,10 @@ class Proven:
 def prove(
     inputs: Sequence[tuple[str, str]], output: str | None, checkpoint_from: str | None
 ) -> Proven:
-    """Raises UsageError. A run that has no checkpoint after all is left out of the result."""
+    """Try the inputs, the output and the checkpoint, and return what was found.
+
+    Raises UsageError. A run that has no checkpoint after all is left out of the result.
+    """
     keys = access.find()
     if output and not keys.access["key"]:
         names = "AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"

@@ -19,7 +19,7 @@ _USUAL = Timeouts()
 
 
 def connect(keys: BucketKeys, timeouts: Timeouts = _USUAL) -> S3Client:
-    """Raises BucketError."""
+    """Return a client for the store, or raise BucketError."""
     from . import installing  # all this is slow to import, and seldom needed
 
     try:

@@ -35,7 +35,7 @@ _COMMANDS = {
     "k8s": ("k8s", "Add the gate and a node affinity to a Kubernetes manifest."),
 }
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, a tenth of the start goes on looking
-_RENT_NOTHING = ("check", "inspect", "recommend", "explain", "k8s")
+_NEED_NO_PROVIDER = ("check", "inspect", "recommend", "explain", "k8s")
 
 
 class _Commands(click.Group):
@@ -45,7 +45,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        if cmd_name not in _RENT_NOTHING:
+        if cmd_name not in _NEED_NO_PROVIDER:
             if sys.platform == "win32":
                 raise click.UsageError(f"podguard {cmd_name} needs Linux or macOS; use it from WSL")
             from .. import sim

@@ -13,7 +13,7 @@ import click
 from podguard_entrypoint.errors import UsageError
 
 from ..agent_client.forwarding import Forwarder
-from ..agent_client.patient_channel import PodGoneError
+from ..agent_client.retrying_channel import PodGoneError
 from ..display import progress
 from ..plumbing.units import counted, size
 from ..records.store import Store

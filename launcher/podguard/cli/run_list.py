@@ -9,7 +9,7 @@ from typing import IO, Any
 from podguard_entrypoint import durations
 
 from .. import providers
-from ..display.closing import jobs_table, near
+from ..display.closing import jobs_table, relative_path
 from ..display.console import table
 from ..plumbing.units import counted, dollars
 from ..records.batch import Batch
@@ -90,7 +90,7 @@ def _row(store: Store, each: Run | Batch, now: float) -> dict[str, str]:
         "PROVIDER": each.endpoint.name,
         "CREATED": ago(each.created),
         "ENDED": ago(each.ended),
-        "RESULTS": near(each.results),
+        "RESULTS": relative_path(each.results),
     }
     if isinstance(each, Batch):
         return common | {

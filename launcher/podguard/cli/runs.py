@@ -1,4 +1,4 @@
-"""The commands that act on existing runs: `ps`, `logs`, `attach`, `exec`, `cancel` and `sweep`."""
+"""The commands that act on existing runs: `ps`, `logs`, `attach`, `cancel` and `sweep`."""
 
 from __future__ import annotations
 
@@ -110,7 +110,10 @@ def cancel(run_id: str | None, everything: bool, discard: bool, as_json: bool) -
         raise click.UsageError("name one run, or give --all")
     if run_id is not None:
         run = cancelling.cancel(run_id, _Quiet(), discard=discard)
-        print_json(following.report(Store(), run)) if as_json else _print_cancelled(run)
+        if as_json:
+            print_json(following.report(Store(), run))
+        else:
+            _print_cancelled(run)
         return _exit_code_after_cancel(run)
     ended, exit_codes = [], [0]
     for each in cancelling.cancel_all(_Quiet(), discard=discard):

@@ -11,8 +11,8 @@ import threading
 import tty
 from collections.abc import Callable, Iterator
 
-from ..agent_client.patient_channel import PodGoneError
 from ..agent_client.remote_command import RemoteCommand, TerminalShape
+from ..agent_client.retrying_channel import PodGoneError
 from ..display.progress import OutputOnly
 
 _resizing = threading.Lock()

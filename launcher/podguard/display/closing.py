@@ -75,7 +75,9 @@ def jobs_table(
         values = [*map(plain, settings.values())]
         if run := by_id.get(batch.job_id(number)):
             result = statuses.get(run.id) or _result_of_job(run)
-            rows.append([run.id, *values, result, dollars(run.cost(now)), near(run.results)])
+            rows.append(
+                [run.id, *values, result, dollars(run.cost(now)), relative_path(run.results)]
+            )
         else:
             rows.append([batch.job_id(number), *values, "not started", "", ""])
     headers = ["JOB", *batch.variations.values, "RESULT", "COST", "RESULTS"]
@@ -86,7 +88,7 @@ def warnings_of_batch(batch: Batch, runs: Sequence[Run]) -> list[str]:
     return [*batch.warnings, *_by_text({run.id: closing_warnings(run) for run in runs})]
 
 
-def near(place: str | None) -> str:
+def relative_path(place: str | None) -> str:
     """Return a place as seen from the current folder, if it lies below that."""
     path, here = Path(place or ""), Path.cwd()
     return str(path.relative_to(here)) if path.is_relative_to(here) else place or ""
@@ -135,7 +137,7 @@ def closing_warnings(run: Run) -> list[str]:
 
 def _summary(run: Run) -> str | None:
     """Say what the job has used, if it ran long enough to be sampled."""
-    last = next(reversed(run.rented), None)
+    last = run.last_rented
     if last is None or (used := last.used) is None:
         return None
     count, parts = run.spec.terms.gpu_count, []

@@ -81,7 +81,7 @@ class Registry:
     def _get(self, kind: str, name: str, timeout: float) -> transport.Response:
         url = f"{self._url}/v2/{self._reference.repository}/{kind}/{name}"
         response = self._follow(url, timeout)
-        # Ask as a stranger first: that tells whether a provider could pull the image as one.
+        # Ask without a login first: that tells whether a provider needs one to pull the image.
         for with_login in (self.needed_login, True):
             if response.status in (401, 403):
                 challenge = response.headers.get("WWW-Authenticate", "")

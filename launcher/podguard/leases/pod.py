@@ -68,7 +68,7 @@ class Connections:
 
 @dataclass
 class LeasedPod:
-    """Whatever asks the provider may raise ProviderError."""
+    """A lease's pod at its provider. Whatever asks the provider may raise ProviderError."""
 
     lease: Lease
     holder: Holder

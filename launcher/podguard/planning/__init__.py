@@ -1,1 +1,1 @@
-"""Which offer to rent next, and when to stop renting. Nothing here does I/O."""
+"""Makes a job's plan, and decides which offer to rent next and when to stop renting."""

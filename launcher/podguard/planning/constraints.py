@@ -71,10 +71,8 @@ def for_each_provider(
     ]
 
 
-def constraints_of(
-    run: Run, endpoint: Endpoint | None = None, others: Sequence[Attempt] = ()
-) -> Constraints:
-    spec, limits, endpoint = run.spec, run.spec.limits, endpoint or run.spec.endpoint
+def constraints_of(run: Run, endpoint: Endpoint, others: Sequence[Attempt] = ()) -> Constraints:
+    spec, limits = run.spec, run.spec.limits
     attempts = [*others, *run.attempts]
     here = [attempt for attempt in attempts if attempt.lease.endpoint == endpoint]
     faulty = [attempt for attempt in here if attempt.found_a_faulty_host]
@@ -108,7 +106,7 @@ def uuids(attempt: Attempt) -> set[str]:
 def software_of(run: Run, others: Sequence[Attempt] = ()) -> ExpectedSoftware:
     """Return the job's software, as the latest gate saw it.
 
-    A gate that spoke for the job has seen the very build that the next pod will have.
+    A gate that checked the job's own torch has seen the build that the next pod will have.
     """
     software = run.spec.software
     for attempt in (*others, *run.attempts):
@@ -137,7 +135,7 @@ def _arch(attempt: Attempt) -> str | None:
 
 
 def _floor_after(attempt: Attempt) -> Version:
-    """Ask for more than this host had: all that the build could use, if that is more."""
+    """Return the CUDA level that the next host needs, after this one's driver was too old."""
     gate = attempt.gate or {}
     reported = versions.parse(gate.get("driver", {}).get("cuda"))
     # With a compat library in the way, the level that libcuda reports is not the host's.

@@ -26,7 +26,7 @@ class StoreError(UsageError):
 
 
 class Database:
-    """Every failure is a StoreError. The first on a full disk gives up the reserve."""
+    """A SQLite file whose failures are StoreErrors. The first on a full disk frees the reserve."""
 
     def __init__(self, path: Path, migrations: Sequence[str], *, durable: bool = True) -> None:
         """Open a database, and run those of its migrations that it has not had yet."""

@@ -45,7 +45,7 @@ def to_document(value: Any) -> Document:
 
 
 def from_document(kind: type[T], document: Document) -> T:
-    """Raise ValueError if the document does not describe such a value."""
+    """Return the value that a document describes, or raise ValueError."""
     try:
         return _converter.structure(document, kind)
     except (KeyError, TypeError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""Text files as people save them, up to limits that no honest one reaches."""
+"""Reads text and TOML files as people save them, with limits on size and nesting."""
 
 from __future__ import annotations
 

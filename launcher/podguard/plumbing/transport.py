@@ -1,4 +1,4 @@
-"""HTTP for the launcher: one name, the user's proxy, and no redirect or retry unasked."""
+"""HTTP for the launcher: one User-Agent, the user's proxy, and no redirect or retry unasked."""
 
 from __future__ import annotations
 

@@ -51,7 +51,10 @@ def fingerprints_of(
     may_swap_torch: bool,
     fetched: Sequence[str] = (),
 ) -> Fingerprints:
-    """`fetched` has a digest for each input from a bucket that setup may read."""
+    """Return the digests of what the job's setup and gate depend on.
+
+    `fetched` has a digest for each input from a bucket that setup may read.
+    """
     inputs = _inputs_of_setup(job, task)
     is_cleared = checkpoint_dir and checkpoint_dir in (task.setup or "")
     # The rest of the order follows from these, or changes with the index and what is known.

@@ -119,7 +119,10 @@ def assemble(
     never_upload: Sequence[Path],
     checked_in: Callable[[Path], Mapping[str, str]] = lambda _: {},
 ) -> Job:
-    """`checked_in` returns the stamps of a project's files that an earlier run has uploaded."""
+    """Return the job: its files, command, variables and setup.
+
+    `checked_in` returns the stamps of a project's files that an earlier run has uploaded.
+    """
     root, script = _locate(options)
     checked = checked_in(root)
     includes = [*options.include, *([str(root / script)] if script else [])]

@@ -31,6 +31,10 @@ class Answer:
     """Empty if the answer was not a JSON object."""
     detail: str
 
+    @property
+    def is_server_error(self) -> bool:
+        return self.status >= 500 or self.status == 408
+
     def __str__(self) -> str:
         return f"{self.status} {self.detail}".strip()
 
@@ -67,7 +71,7 @@ class Api(ABC):
         except transport.NoAnswerError as error:
             kind = UnclearCreateError if error.sent else OutageError
             raise kind(f"{self.title} did not answer: {error}") from None
-        if answer.status >= 500 or answer.status == 408:
+        if answer.is_server_error:
             raise UnclearCreateError(f"{self.title} answered {answer}")
         return answer
 
@@ -85,7 +89,7 @@ class Api(ABC):
             answer = self._send(method, path, body, priority, _TIMEOUT)
         except transport.NoAnswerError as error:
             raise OutageError(f"cannot reach {self.title}: {error}") from None
-        if answer.status >= 500 or answer.status == 408:
+        if answer.is_server_error:
             raise OutageError(f"{self.title} answered {answer}")
         return answer
 

@@ -141,7 +141,7 @@ class Provider(ABC):
     hides_doubtful_offers = False
     """Whether `offers` leaves those with doubts out, unless its hints are loose."""
     key_id = ""
-    """Tells one key from another, and reveals neither."""
+    """A short hash of the account's key."""
     registry: str | None = None
     """A registry that answers for every image, in place of the one in the image's name."""
     own_tags: tuple[str, ...] = ()
@@ -151,7 +151,7 @@ class Provider(ABC):
 
     @abstractmethod
     def accept(self, terms: Terms) -> Terms:
-        """Prove the key, refuse terms that cannot be met, and return them completed."""
+        """Refuse terms that cannot be met, and return them completed. It may test the key."""
 
     @abstractmethod
     def offers(self, terms: Terms, hints: Hints) -> list[Offer]: ...

@@ -102,6 +102,10 @@ class Run:
         return self.attempts[-1] if self.attempts else None
 
     @property
+    def last_rented(self) -> Attempt | None:
+        return next(reversed(self.rented), None)
+
+    @property
     def current(self) -> Attempt | None:
         last = self.last_attempt
         return last if last and last.lease.is_in_use else None
@@ -120,7 +124,7 @@ class Run:
     @property
     def endpoint(self) -> Endpoint:
         """The provider of the run's pod, or of its latest one, or else the first that it names."""
-        latest = self.current or next(reversed(self.rented), None)
+        latest = self.current or self.last_rented
         return latest.lease.endpoint if latest else self.spec.endpoint
 
     @property
@@ -128,6 +132,10 @@ class Run:
         """The pods that count towards --max-attempts. A kept one does only once it runs the job."""
         used = (each for each in self.rented if each.job_started or not each.lease.taken_from)
         return sum(attempt.reason is not Reason.OUTBID for attempt in used)
+
+    @property
+    def interruptions(self) -> int:
+        return sum(attempt.reason is Reason.OUTBID for attempt in self.rented)
 
     @property
     def budget(self) -> float | None:

@@ -70,7 +70,7 @@ class Cancellation(NamedTuple):
 
 
 class Store:
-    """Every method may raise StoreError."""
+    """Reads and writes runs, leases, batches and events. Every method may raise StoreError."""
 
     def __init__(self) -> None:
         self._db = Database(home.home() / "runs.db", _MIGRATIONS)
@@ -83,7 +83,7 @@ class Store:
         self._db.execute_together([each for run in runs for each in _statements_to_save(run)])
         for run in runs:
             run_files.save(run)
-        if all(run.state is RunState.ENDED for run in runs):  # earlier versions hold variables
+        if all(run.state is RunState.ENDED for run in runs):  # old rows hold the job's secrets
             with contextlib.suppress(StoreError):
                 self._db.erase_history()
 

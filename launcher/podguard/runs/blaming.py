@@ -190,7 +190,10 @@ def _not_fetched(context: Context, attempt: Attempt, error: AgentError) -> None:
 
 
 def _has_a_pod(attempt: Attempt) -> bool:
-    """An ending can also be learnt from the bucket, when the pod is needed no more."""
+    """Whether there is still a pod to collect from.
+
+    An ending can also be learnt from the bucket, when the pod is needed no more.
+    """
     return attempt.lease.state is not LeaseState.DELETING
 
 

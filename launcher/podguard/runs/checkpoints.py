@@ -61,7 +61,7 @@ class CheckpointCopy:
         if synced.whole:
             self._mirror.remove_deleted(listing)
             if synced.fetched or was_unsaved:
-                promote(self._incoming, rank_of(self._attempt, listing.entries))
+                _promote(self._incoming, rank_of(self._attempt, listing.entries))
             self._unsaved = False
 
     def note_obstacle(self, obstacle: str | None, *, has_copy: bool = False) -> None:
@@ -90,7 +90,7 @@ def rank_at_home(run: Run) -> list[int]:
     return [*map(int, found.groups())] if found else [0, 0] if last else []
 
 
-def promote(incoming: Path, rank: Sequence[int] = (0, 0)) -> None:
+def _promote(incoming: Path, rank: Sequence[int]) -> None:
     """Make what has arrived the last whole checkpoint, in one rename, and drop all older ones."""
     whole = Path(tempfile.mkdtemp(prefix=f"whole-{rank[0]}-{rank[1]}-", dir=incoming.parent))
     shutil.copytree(incoming, whole, symlinks=True, copy_function=_link, dirs_exist_ok=True)

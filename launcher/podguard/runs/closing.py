@@ -23,7 +23,7 @@ _MUCH_OUTPUT = 50_000_000
 
 def end(context: Context, conclusion: Conclusion) -> None:
     run = context.run
-    last = run.rented[-1] if run.rented else None
+    last = run.last_rented
     finished = last is not None and last.reason is Reason.FINISHED
     results = last.results if last else ResultState.NONE
     is_collected = last is not None and last.is_collected

@@ -70,7 +70,7 @@ def _at_limit(run: Run, now: float) -> Conclusion | None:
     limits = run.spec.limits
     if run.spendable is not None and run.cost(now) >= run.spendable:
         return Conclusion.of(Outcome.OVER_BUDGET, limit_message(Reason.BUDGET, run.spec))
-    interruptions = sum(attempt.reason is Reason.OUTBID for attempt in run.rented)
+    interruptions = run.interruptions
     if interruptions >= MAX_INTERRUPTIONS:
         message = f"The job was outbid {interruptions} times; see --on-demand-after."
         return Conclusion.of(Outcome.NO_POD, message)

@@ -25,11 +25,11 @@ _LONG_ENOUGH = 10
 def suggest(context: Context) -> None:
     """Put better-sized GPUs into the closing lines.
 
-    It asks the providers, so call it only when no pod bills any more. In a batch, the last job
-    speaks for those that succeed.
+    It asks the providers, so call it only when no pod bills any more. In a batch, only the last job
+    suggests a smaller GPU.
     """
     job = context.run.spec.job
-    last = next(reversed(context.run.rented), None)
+    last = context.run.last_rented
     if last is None or not last.lease.offer.price:
         return
     if last.error_id in OUT_OF_GPU_MEMORY:

@@ -28,7 +28,7 @@ def rent(context: Context) -> None:
     try:
         market = search.market(context.proven, spec.gpu_filter, constraints)
     except PodguardError as error:
-        return wait_or_end(context, for_error(error), _patience(context, [error]))
+        return wait_or_end(context, for_error(error), _wait_for_outage(context, [error]))
     _tell_what_changed(context, market.candidates, constraints[0])
     for failure in market.failures.items():
         context.say_once("provider-left-out", admission.left_out(*failure))
@@ -44,10 +44,12 @@ def rent(context: Context) -> None:
     for absent in _absences(run, market):
         conclusion = conclusion.adding(absent)
     wait = spec.limits.wait if why_nothing.waiting_may_help else 0
-    return wait_or_end(context, conclusion, _patience(context, market.failures.values()) or wait)
+    return wait_or_end(
+        context, conclusion, _wait_for_outage(context, market.failures.values()) or wait
+    )
 
 
-def _patience(context: Context, errors: Iterable[PodguardError]) -> float:
+def _wait_for_outage(context: Context, errors: Iterable[PodguardError]) -> float:
     """Return how long to wait for providers that could not be searched."""
     is_outage = any(isinstance(error, OutageError) for error in errors)
     return max(context.timeouts.outage, context.run.spec.limits.wait) if is_outage else 0

@@ -13,14 +13,14 @@ from podguard_entrypoint.report import report_from_json
 from podguard_entrypoint.rules.performance import tflops_in
 
 from .. import providers
-from ..records.attempt import Attempt, Reason
+from ..records.attempt import Attempt
 from ..records.run import Run, RunState
 from .next_step import retry_could_help
 
 
 def report_of(run: Run, now: float) -> dict[str, Any]:
     conclusion = None if run.state is RunState.ACTIVE else run.conclusion
-    last = run.rented[-1] if run.rented else None
+    last = run.last_rented
     return {
         "schema": 1,
         "id": run.id,
@@ -41,7 +41,7 @@ def report_of(run: Run, now: float) -> dict[str, Any]:
         "settings": run.spec.job.settings if run.spec.job else {},
         "results": run.results,
         "cost_usd": round(run.cost(now), 6),
-        "interruptions": sum(attempt.reason is Reason.OUTBID for attempt in run.rented),
+        "interruptions": run.interruptions,
         "warnings": list(run.warnings),
         "advice": run.advice or None,
         "left_behind": [{"path": path, "bytes": n} for path, n in run.left_behind.items()],

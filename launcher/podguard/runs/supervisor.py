@@ -94,7 +94,7 @@ def _outlast_store_failures(context: Context) -> None:
 
 
 def _end_bill(context: Context) -> bool:
-    """Return whether no GPU bills any more. A job that runs is left to finish."""
+    """Stop or delete the pod, unless its job runs on. Return whether its GPU bills no more."""
     run, cancellation = context.run, None
     with contextlib.suppress(StoreError):
         if cancellation := context.cancellation:

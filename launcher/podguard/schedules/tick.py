@@ -100,7 +100,7 @@ def _next_slot(schedule: Schedule) -> float:
 def is_running(run: Run) -> bool:
     """Whether a schedule's last run keeps the next from starting.
 
-    A held run counts while its pod may be billing, but not once that is stopped.
+    A held run counts only while its pod's meter runs.
     """
     return run.state is RunState.ACTIVE or bool(
         run.current and run.current.lease.meter.running_since

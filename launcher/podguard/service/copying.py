@@ -19,7 +19,7 @@ from podguard_entrypoint.errors import UsageError
 from ..agent_client.channel import AgentError, Progress, UnreachableError
 from ..agent_client.local_tree import LocalTree
 from ..agent_client.mirror import Mirror, listing_of
-from ..agent_client.patient_channel import PatientChannel, PodGoneError
+from ..agent_client.retrying_channel import PodGoneError, RetryingChannel
 from ..project import packing
 from ..providers import keys
 from ..records.run import Run
@@ -84,7 +84,7 @@ def to_pod(run: Run, source: str, target: str, progress: Progress) -> Copied:
 
 
 @contextlib.contextmanager
-def _talking_to(run: Run) -> Iterator[PatientChannel]:
+def _talking_to(run: Run) -> Iterator[RetryingChannel]:
     channel = agent_of(run)
     try:
         channel.require("describe")
@@ -99,7 +99,7 @@ def _at_home(given: str) -> _Place:
     return _Place(given, **describe(given, "."))
 
 
-def _in_the_pod(channel: PatientChannel, given: str) -> _Place:
+def _in_the_pod(channel: RetryingChannel, given: str) -> _Place:
     return _Place(given, **channel.call("describe", path=given)[0], where=" in the pod")
 
 

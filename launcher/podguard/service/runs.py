@@ -10,8 +10,8 @@ from podguard_entrypoint import durations
 from podguard_entrypoint.errors import UsageError
 
 from ..agent_client import orders
-from ..agent_client.patient_channel import PatientChannel
 from ..agent_client.remote_command import RemoteCommand
+from ..agent_client.retrying_channel import RetryingChannel
 from ..providers import keys
 from ..records.attempt import Stage
 from ..records.batch import Batch
@@ -91,14 +91,14 @@ def state_of(run: Run) -> str:
     return "ending"
 
 
-def agent_of(run: Run) -> PatientChannel:
+def agent_of(run: Run) -> RetryingChannel:
     """Return the way into a run's pod, running or kept."""
     attempt = run.current or run.kept
     if attempt is None or attempt.lease.state not in (LeaseState.READY, LeaseState.KEPT):
         is_coming = run.state is RunState.ACTIVE and not (attempt and attempt.job_started)
         hint = " yet" if is_coming else "; --keep or --keep-on-failure keeps one after the job"
         raise UsageError(f"run {run.id} has no running pod{hint}")
-    return PatientChannel(attempt.lease, run.agent_path)
+    return RetryingChannel(attempt.lease, run.agent_path)
 
 
 def command_in(run: Run, command: Sequence[str]) -> RemoteCommand:

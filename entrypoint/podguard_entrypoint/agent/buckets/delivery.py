@@ -150,7 +150,7 @@ class Delivery:
                 state.update(delivered=delivered, holds_results=may_have_more)
 
     def _last_manifest(self, files: list[Entry]) -> dict[str, Any] | None:
-        """Return that of a job which has succeeded, and whose results no later pod will change."""
+        """Return a manifest of the checkpoint among the results, if the job has succeeded."""
         folder = results.checkpoint_folder(self._state)
         if not (folder and self._has_succeeded() and state_files(checkpoint := walk(folder))):
             return None

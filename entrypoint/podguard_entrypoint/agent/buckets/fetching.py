@@ -27,7 +27,7 @@ def checkpoint(state: AgentState, transfers: Transfers, output: Output) -> str |
     if not (order and order.checkpoints):
         return None
     arguments = {"runs": order.checkpoints, "at_home": order.home_checkpoint, "archive": archive}
-    is_on_the_volume, run = os.path.exists(results.baseline_path(state)), None
+    is_on_the_volume, run = results.has_baseline(state), None
     try:
         run = _persist(state, transfers, "checkpoint", arguments, lambda: not state.ending)
         text = f"the job goes on from the last whole checkpoint in {run}" if run else ""
@@ -43,7 +43,7 @@ def checkpoint(state: AgentState, transfers: Transfers, output: Output) -> str |
 
 
 class Inputs:
-    """Arrive in the background, from when this is made until it is closed."""
+    """Fetches the job's inputs in the background, until it is closed."""
 
     def __init__(self, state: AgentState, transfers: Transfers) -> None:
         self._state = state
@@ -79,7 +79,7 @@ class Inputs:
             "inputs": order.inputs,
             "root": state.job_folder,
             "journal_path": self._journal,
-            "has_run": os.path.exists(results.baseline_path(state)),
+            "has_run": results.has_baseline(state),
         }
         _persist(state, self._transfers, "inputs", arguments, self._is_wanted)
         # An earlier attempt on this volume may have found other versions, and these are no results.

@@ -74,7 +74,7 @@ class Sender:
         """Send what the bucket lacks, and return the paths of the files that changed meanwhile.
 
         While the job runs, `unlisted` names the files that exist too. One that the job has deleted
-        then goes only once as many bytes have come in its place, as it may have been moved.
+        then goes only once at least half as many new bytes are sent, as it may have been moved.
         """
         files = without_links(listed)
         new = [e for e in files if getattr(self._results.get(e.name), "version", "") != e.version]

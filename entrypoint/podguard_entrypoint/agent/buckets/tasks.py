@@ -170,7 +170,7 @@ class _Tasks:
         os.replace(f"{archive}.new", archive)
 
     def _set_earlier_ones_aside(self, run: str, files: Sequence[Mapping[str, Any]]) -> None:
-        """Keep the likes of a log that an earlier pod sent, and that this one has begun anew."""
+        """Copy aside an earlier pod's small files, such as logs, that this one begins anew."""
         there = {each.url: each.size for each in self._store.objects(f"{run}/")} if files else {}
         for file in files:
             if (

@@ -34,7 +34,7 @@ class InstallError(Exception):
 
 def main(path: str) -> int:
     order = Install(**storage.load(path))
-    shutil.rmtree(os.path.expanduser(OVERLAY), ignore_errors=True)  # a restart may have left one
+    _remove_overlay()  # a restart may have left one
     try:
         with tempfile.TemporaryDirectory() as scratch:
             python, installed = _Installer(order, scratch).install()
@@ -70,7 +70,7 @@ class _Installer:
             if isinstance(error, InstallError) and not self._could_pip_do_it():
                 raise
             _say(f"uv failed{f' ({error})' * isinstance(error, OSError)}, so pip tries")
-            shutil.rmtree(os.path.expanduser(OVERLAY), ignore_errors=True)
+            _remove_overlay()
             return self._with_pip()
         own = made.own_packages()
         return made.python, {name: overlay.version_or_commit(own[name]) for name in sorted(own)}
@@ -84,7 +84,10 @@ class _Installer:
         return order.lock is None and not (order.python or order.has_own_sources)
 
     def _with_or_without_the_project(self) -> Overlay:
-        """Many a project says how to build it, and is only a folder of scripts."""
+        """Install with uv. If the project itself does not build, install only its dependencies.
+
+        Many a project says how to build it, and is only a folder of scripts.
+        """
         try:
             return self._with_uv()
         except InstallError as error:
@@ -93,7 +96,7 @@ class _Installer:
                 raise
         _say("the project cannot be built as a package, so only its dependencies are installed")
         self._order = self._order._replace(arguments=alone)
-        shutil.rmtree(os.path.expanduser(OVERLAY), ignore_errors=True)
+        _remove_overlay()
         return self._with_uv()
 
     def _with_uv(self) -> Overlay:
@@ -116,7 +119,7 @@ class _Installer:
     def _with_another_python(self, version: str) -> Overlay | None:
         _say(f"the job gets Python {version}, without the image's packages")
         folder = os.path.expanduser(OVERLAY)
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove_overlay()
         try:
             self._run("venv", "--quiet", "--no-project", "--seed", "--python", version, folder)
         except InstallError:
@@ -298,6 +301,10 @@ def _public(version: str) -> str:
 
 def _name_in(requirement: str) -> str:
     return normal_name(requirement.partition("=")[0])
+
+
+def _remove_overlay() -> None:
+    shutil.rmtree(os.path.expanduser(OVERLAY), ignore_errors=True)
 
 
 def _say(text: str) -> None:

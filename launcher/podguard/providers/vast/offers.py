@@ -28,12 +28,14 @@ _ORDERS = {
 
 def names_for(hints: Hints) -> list[str]:
     """Return Vast.ai's names for the GPUs that the user named, in any of their sizes."""
+    if not hints.is_named:
+        return []
     names = []
-    for name in data.load("vast_gpus")["names"] if hints.is_named else ():
+    for name in data.load("vast_gpus")["names"]:
         model = gpus.identify(name)
         sizes = (model and model.vram_gb) or (0,)
         offers = (Offer("", name, model and model.arch, size, 0) for size in sizes)
-        names += [name] if hints.is_named and any(map(hints.is_named, offers)) else []
+        names += [name] if any(map(hints.is_named, offers)) else []
     return names
 
 
@@ -67,16 +69,16 @@ def search_body(terms: Terms, hints: Hints, names: list[str]) -> dict[str, Any]:
         "cpu_cores_effective": {"gte": terms.min_cpus},
     }
     if not hints.is_loose:
-        optional = standards.filters(terms, hints) | _set(optional)
+        optional = standards.filters(terms, hints) | _without_empty(optional)
         optional["dph_total"] = {"lte": _ceiling(hints) if hints.prefer != "price" else None}
-    return body | _set(optional)
+    return body | _without_empty(optional)
 
 
 def _ceiling(hints: Hints) -> float | None:
     return hints.max_price if math.isfinite(hints.max_price or 0) else None
 
 
-def _set(tests: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+def _without_empty(tests: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     return {name: test for name, test in tests.items() if all(test.values())}
 
 

@@ -154,7 +154,7 @@ class Vast(Provider):
     def _is_dead(self, pod: str, row: dict[str, Any]) -> bool:
         """Whether a container has exited for good.
 
-        A container that is being restarted looks the same, so it must be seen so twice.
+        A container that is being restarted looks the same, so it must stay so for a while.
         """
         if (row.get("actual_status"), row.get("intended_status")) != ("exited", "running"):
             self._exited_since.pop(pod, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,8 @@ from podguard_entrypoint.agent.buckets.transfers import digest_of
 from podguard_entrypoint.agent.protocol import Ending, Status
 
 from ...agent_client.channel import Channel
-from ...exit_codes import EXIT_LIMIT, EXIT_NO_POD
 from ...records.attempt import Attempt, Reason
-from ...records.conclusion import Outcome
+from ...records.conclusion import Conclusion, Outcome
 from ...records.spec import Buckets, Spec
 from .. import checkpoints
 from ..context import Context
@@ -26,7 +26,10 @@ _RENEW_EVERY = 4
 
 
 class Orders:
-    """Does nothing for a run without buckets."""
+    """Sends a pod its bucket order, and keeps that up to date.
+
+    Does nothing for a run without buckets.
+    """
 
     def __init__(self, context: Context, attempt: Attempt, channel: Channel) -> None:
         self._context = context
@@ -95,12 +98,8 @@ def _conclusions(spec: Spec) -> dict[str, dict[str, Any]]:
         (Ending.IDLE, Reason.IDLE, Outcome.IDLE),
         *([(Ending.BUDGET, Reason.BUDGET, Outcome.OVER_BUDGET)] if spec.limits.budget else []),
     ]
-    lost = {"outcome": Outcome.LOST, "exit_code": EXIT_NO_POD, "message": "The pod was stopped."}
-    return {Ending.INTERRUPTED: lost} | {
-        ending: {
-            "outcome": outcome,
-            "exit_code": EXIT_LIMIT,
-            "message": limit_message(reason, spec),
-        }
+    conclusions = {Ending.INTERRUPTED: Conclusion.of(Outcome.LOST, "The pod was stopped.")} | {
+        ending: Conclusion.of(outcome, limit_message(reason, spec))
         for ending, reason, outcome in reached
     }
+    return {ending: asdict(each) for ending, each in conclusions.items()}

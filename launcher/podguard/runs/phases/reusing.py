@@ -1,4 +1,4 @@
-"""Has the agent wait for the next run, and has that run take its place."""
+"""Keeps a pod for the next run, as --keep asks, and lets that run take it over."""
 
 from __future__ import annotations
 

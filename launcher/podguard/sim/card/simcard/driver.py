@@ -63,7 +63,7 @@ def _put_text(address: int, text: str) -> None:
 
 
 def _int(word: int) -> int:
-    """Read an int argument. An int argument fills only the lower half of its register."""
+    """Read an int argument, which fills only the lower half of its register."""
     return word & 0xFFFFFFFF
 
 

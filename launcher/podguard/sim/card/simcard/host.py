@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def _content(path: str, card: dict[str, Any]) -> str | None:
-    """The host is far larger than the container's share of it."""
+    """Return a kernel file's text, for a host far larger than the container's share."""
     return {
         "/proc/meminfo": f"MemTotal:       {int(card['ram_gb'] * 8e6)} kB\n",
         "/proc/net/dev": f"  eth0: {gauges.received()}{' 0' * 15}\n",

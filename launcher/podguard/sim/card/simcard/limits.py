@@ -66,7 +66,7 @@ def explain_failed_load(error: Exception) -> None:
 
 
 def refuse_chmod(volume: str) -> None:
-    """Be as some network volumes are."""
+    """Make chmod fail on the volume, as it does on some network volumes."""
     chmod = os.chmod
 
     def chmod_elsewhere(path: Any, *arguments: Any, **options: Any) -> None:

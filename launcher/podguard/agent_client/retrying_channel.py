@@ -17,7 +17,7 @@ class PodGoneError(PodguardError):
     exit_code = EXIT_NO_POD
 
 
-class PatientChannel(Channel):
+class RetryingChannel(Channel):
     """Repeats a call for a while, and then raises PodGoneError."""
 
     def call(self, verb: str, data: bytes = b"", **fields: Any) -> tuple[dict[str, Any], bytes]:
