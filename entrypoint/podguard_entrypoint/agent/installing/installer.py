@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from typing import Mapping, Sequence
 
 from ... import storage, versions
@@ -52,15 +53,16 @@ class _Installer:
         self._order = order
         self._scratch = scratch
         self._in_image = overlay.packages_in(sys.path)
-        self._uv = ""
-        self._pip_settings = _pip_settings()
+        with ThreadPoolExecutor() as pool:  # each starts pip, which is slow to load
+            settings = pool.submit(_pip_settings)
+            self._uv = _find_uv() or ""
+        self._pip_settings = settings.result()
         self._env = indexes.configure(self._pip_settings, os.environ, scratch, order.has_own_index)
         self._env.setdefault("UV_HTTP_TIMEOUT", "120")
         self._env.pop("UV_SYSTEM_PYTHON", None)
 
     def install(self) -> tuple[str, dict[str, str]]:
         """Return the Python that has the packages, and what was installed."""
-        self._uv = _find_uv() or ""
         if not self._uv:
             _say("uv cannot be had here, so pip installs")
             return self._with_pip()
@@ -291,7 +293,7 @@ def _pip_settings() -> Mapping[str, str]:
 
 def _pip(*arguments: str) -> str:
     """Return what pip prints. It runs outside the project, whose modules might hide Python's."""
-    command = [sys.executable, "-m", "pip", *arguments]
+    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", *arguments]
     return subprocess.run(command, cwd="/", capture_output=True, errors="replace").stdout
 
 
