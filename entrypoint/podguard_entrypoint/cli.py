@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
@@ -39,6 +41,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or Python searches all its objects for garbage as it exits
     try:
         process.leave_on_signals()
         return _run(_parse(list(sys.argv[1:] if argv is None else argv)))
