@@ -54,6 +54,28 @@ def cloud(**changes):
 
 
 def latencies():
+    python = Path(filesystem.unpack(OLD_TORCH, Path("../disk").resolve())[0], "python")
+    alone = (SCRIPTS / "podguard-entrypoint", "--python", python)
+    delays = []
+
+    def start_up():
+        rejected, passed = states_at_deletion()
+        delays.append(rejected["deleted"] - rejected["since"])
+        return Cost(passed["job_started"] - passed["born"], 0)
+
+    ours, gate = side_by_side(start_up, partial(once, *alone, env=card(torch=OLD_TORCH.torch)))
+    delay = f"{max(delays):.3f} s"
+    measure = "From a failing verdict to the delete call"
+    yield Row(measure, delay, "", delay, "under 1 s", max(delays) < 1)
+
+    more = ours.seconds - gate.seconds
+    measure = "From a reachable pod to the job's start; against the gate alone"
+    seconds = (f"{cost.seconds:.2f} s" for cost in (ours, gate))
+    yield Row(measure, *seconds, f"{more:.2f} s more", "at most 2 s more", more <= 2)
+
+
+def states_at_deletion():
+    """Run a job whose first pod fails the gate, and return each agent's last state."""
     gpus = (GpuSpec(BLACKWELL, 0.3), GpuSpec(A40, 0.4))
     with cloud(gpus=gpus, images=(OLD_TORCH,), first_kernel_seconds=0) as world:
         seen, delete = [], world.delete
@@ -66,31 +88,7 @@ def latencies():
 
         world.delete = note_and_delete
         run_job("")
-    rejected, passed = seen
-    delay = rejected["deleted"] - rejected["since"]
-    yield Row(
-        "From a failing verdict to the delete call",
-        f"{delay:.3f} s",
-        "",
-        f"{delay:.3f} s",
-        "under 1 s",
-        delay < 1,
-    )
-
-    python = Path(filesystem.unpack(OLD_TORCH, Path("../disk").resolve())[0], "python")
-    alone = (SCRIPTS / "podguard-entrypoint", "--python", python)
-    (gate,) = side_by_side(partial(once, *alone, env=card(torch=OLD_TORCH.torch)), times=3)
-    start_up = passed["job_started"] - passed["born"]
-    more = start_up - gate.seconds
-    measure = "From a reachable pod to the job's start; against the gate alone"
-    yield Row(
-        measure,
-        f"{start_up:.2f} s",
-        f"{gate.seconds:.2f} s",
-        f"{more:.2f} s more",
-        "at most 2 s more",
-        more <= 2,
-    )
+    return seen
 
 
 def heavy_job():
