@@ -458,22 +458,28 @@ class _Game:
         return [f"the budget was overspent, {spent / budget:.2f} times"] * (spent > budget)
 
     def _judge_job(self, job):
-        kinds = ("started", "finished")
+        run_id, kinds = self.run_ids[self.jobs.index(job)], ("started", "finished")
         events = [what for what, whose, _ in self.entries if what in kinds and whose == job]
         if "finished" not in events:
-            return ["the job could have finished, but did not"] * self.schedule.must_finish
+            could_have = self.schedule.must_finish and not self._was_refused_its_input(run_id)
+            return ["the job could have finished, but did not"] * could_have
         complaints = []
         if events[-1] != "finished" or events.count("finished") > 1:
             complaints.append("a finished job ran again")
         if events.count("started") > 1 and not self.schedule.restartable:
             complaints.append("a job that may not start over ran again")
-        run_id = self.run_ids[self.jobs.index(job)]
         at_home = self.folder.glob(f"*/outputs/{run_id}/result")
         on_volume = self.worlds[0].root.glob(f"volume-{_VOLUME}/.podguard/*/job/result")
         places = [*at_home, *(on_volume if self.schedule.afterwards == "pod-lost" else ())]
         if _result(job) not in (*map(Path.read_bytes, places), *self.bucket.results([run_id])):
             complaints.append("the result was lost")
         return complaints
+
+    def _was_refused_its_input(self, run_id):
+        if not (self.schedule.cuts_off_later_jobs and self.has_finished):
+            return False
+        log = (self.folder / "launcher.log").read_text()
+        return bool(re.search(rf"^{run_id} .* The inputs cannot be fetched", log, re.M))
 
     def _judge_checkpoint(self):
         return [f"resumed from {state}" for state in self.resumed_from if state != "whole"]

@@ -100,6 +100,11 @@ class Schedule:
         is_ended = self.broke or self.cancel_at or self.budget
         return not (is_ended or has_bad_key or is_killed or is_cut_off)
 
+    @property
+    def cuts_off_later_jobs(self):
+        """Whether the bucket goes down as a batch's first job starts, with the others' input."""
+        return bool(self.jobs and self.bucket_down and self.has_an_input)
+
 
 def draw(seed):
     chance = random.Random(seed)

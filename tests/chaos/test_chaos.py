@@ -31,6 +31,14 @@ def test_a_store_that_fails_at_the_end_of_each_long_step_is_not_tried_for_ever(s
     assert (complaints, figures["full disks"]) == ([], True)
 
 
+def test_a_batch_whose_bucket_goes_down_for_good_keeps_what_has_finished(s3):
+    schedule = Schedule(jobs=3, to_a_bucket=True, has_an_input=True, bucket_down="error")
+    complaints, figures = play(schedule, s3)
+    assert complaints == []
+    assert figures["their jobs that finished"] in (1, 2)
+    assert figures["results home instead"]
+
+
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_each_safeguard_is_needed(safeguard, s3):
     *_, schedule, complaint = SAFEGUARDS[safeguard]
