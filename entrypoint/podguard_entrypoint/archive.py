@@ -22,7 +22,7 @@ def build(*, small: bool = False) -> bytes:
         path.relative_to(package.parent).as_posix(): path.read_bytes()
         for pattern in ("*.py", "*.json")
         for path in package.rglob(pattern)
-        if not (small and path.relative_to(package).parts[0] == "agent")
+        if not (small and path.relative_to(package).parts[0] in ("agent", "files"))
     }
     buffer = io.BytesIO()
     buffer.write(b"#!/usr/bin/env python3\n")

@@ -7,9 +7,10 @@ import math
 import time
 
 from ..own_pod import Ways
-from . import clock, results
+from . import clock
 from .buckets.orders import WAIT_AFTER_DELIVERY
 from .protocol import AgentPhase, Ending
+from .snapshots import JobFiles, digest_of
 from .state import AgentState
 from .workflow import GRACE, Workflow
 
@@ -34,7 +35,7 @@ def enforce(
         elif _begins_to_leave(state, wait_for_launcher):
             if pod is None:
                 return
-            state.update(stopping=_leave(state, pod))
+            state.update(stopping=_leave(state, workflow.files, pod))
             time.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
 
@@ -64,7 +65,7 @@ def is_abandoned(state: AgentState, now: float, wait_for_launcher: float) -> boo
     plan = state.plan
     if state.dismissed:
         return True
-    if state.kept_until is not None:
+    if state.kept_until is not None and (now < state.kept_until or not state.holds_results):
         return now >= state.kept_until
     if (
         state.phase in (AgentPhase.NEW, AgentPhase.GATING, AgentPhase.GATED, AgentPhase.READY)
@@ -91,13 +92,16 @@ def _begins_to_leave(state: AgentState, wait_for_launcher: float) -> bool:
         return is_leaving
 
 
-def _leave(state: AgentState, pod: Ways) -> bool:
+def _leave(state: AgentState, files: JobFiles, pod: Ways) -> bool:
     """Delete the pod if that loses nothing, else stop it. Return whether it is being stopped."""
     plan = state.plan
+    with contextlib.suppress(OSError):  # most commands of `exec` only look
+        if state.collected and state.collected == digest_of(files.final(any_size=True)):
+            state.update(holds_results=False)
     if not state.holds_results or state.dismissed:
         return not pod.delete() and pod.stop()
     with contextlib.suppress(OSError):
-        results.move_to_volume(state)
+        files.move_to_volume()
     if pod.stop():
         return True
     if plan and plan.lasting_volume:

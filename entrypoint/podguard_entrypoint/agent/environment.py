@@ -7,9 +7,9 @@ import os
 import shlex
 
 from ..probes import pythons
-from ..probes.files import entries
+from . import caches
 from .protocol import JobOrder
-from .state import AgentState
+from .state import AgentState, own_folder
 
 # Unlike `python -m pip`, this does not let a types.py in the project shadow Python's own.
 _PIP = (
@@ -26,9 +26,7 @@ def for_job(job: JobOrder, state: AgentState) -> dict[str, str]:
     env.setdefault("PIP_ROOT_USER_ACTION", "ignore")
     # RunPod's images set it without the package, and huggingface_hub 0.x then fails to download.
     env.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
-    cache = env.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
-    if not entries(os.path.join(cache, "hub")):  # models that come with the image stay in use
-        env["HF_HOME"] = os.path.join(state.volume, "huggingface")
+    caches.point_tools(env, state)
     env.update(job.env, PODGUARD_RUN_ID=job.run, PODGUARD_ATTEMPT=str(job.attempt))
     if state.python:
         folders = [
@@ -59,7 +57,7 @@ def choose_python(job: JobOrder, state: AgentState, found: str | None) -> None:
 def _shims(python: str) -> str:
     """Return a folder of commands that lead to a Python, on a disk that is sure to allow chmod."""
     name = hashlib.sha256(os.fsencode(python)).hexdigest()[:8]
-    folder = os.path.expanduser(f"~/.podguard-agent/bin-{name}")
+    folder = os.path.join(own_folder(), f"bin-{name}")
     os.makedirs(folder, exist_ok=True)
     for name, arguments in _SHIMS.items():
         path = os.path.join(folder, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping
 
+from . import baseline
 from .protocol import AgentPhase
 from .sessions import Session
 from .state import AgentState
@@ -19,12 +20,17 @@ class LateWrites:
     def are_under_way(self) -> bool:
         return any(each.is_running for each in list(self._sessions.values()))
 
+    def prepare(self) -> None:
+        """Make sure that what is written next can be told, also if no job has run."""
+        if self._state.phase == AgentPhase.ENDED and self._state.has_project:
+            baseline.load(self._state)
+
     def expect(self) -> None:
-        """Count on more results, except on a pod that only waits for the next run."""
+        """Count on more results."""
         state = self._state
         with state.changed:
             self._count += 1
-            if state.phase == AgentPhase.ENDED and not state.kept_until:
+            if state.phase == AgentPhase.ENDED and not state.holds_results:
                 state.update(holds_results=True)
 
     def mark(self) -> int | None:

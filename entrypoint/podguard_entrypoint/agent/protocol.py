@@ -3,9 +3,8 @@
 Every call is `POST /v1/VERB`. Request and answer alike are one line of JSON followed by any bytes,
 with the SHA-256 of the whole in a header. Each verb may be repeated without harm.
 
-A run keeps the agent that it began with, so the launcher may meet an older one. That sends fewer
-keys, knows only the verbs that its status lists or, without a list, those of the first release,
-and takes no new field in `JobOrder` or `PodSettings`.
+The launcher speaks only to the agent of its own release. But any release must be able to end any
+pod without loss, so `status`, `dismiss` and the listing `moved-to-volume` never change.
 """
 
 from __future__ import annotations
@@ -17,6 +16,8 @@ import re
 import struct
 from typing import IO, Any, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
+from ..files.manifests import Listing, is_of_the_checkpoint
+from ..files.result_store import Update
 from .buckets.orders import Transfer
 
 VERSION = 1
@@ -33,14 +34,11 @@ FINISHED_MARKER = "podguard: the job has finished with exit code"
 BUCKET_FAILS_MARKER = "podguard: the bucket fails"
 BUCKET_WORKS_MARKER = "podguard: the bucket works again"
 
-FINAL_LISTINGS = ("results", "results-of-any-size")
-# Models that a job saved outside its folder come home under this name, up to so many bytes.
+# What a job wrote outside its folder comes home under this name, up to so many bytes.
 ELSEWHERE, MOST_FROM_ELSEWHERE = "_elsewhere", 5 * 10**9
-EARLIER = ".before-attempt-"
-"""With a number, the folder for the files that this attempt began anew."""
-EARLIER_UP_TO = 16 << 20
-"""The bytes of the largest file that is kept there."""
-
+# The trees that are written to in a pod. The last has a copy's manifest and files on their way.
+PROJECT, INPUTS, LIBRARY, RESTORED = "project", "inputs", "library", "restored"
+MANIFEST = "manifest.json"
 PENDING = "pending"
 """Stands in the status for the report of a gate that is still running."""
 
@@ -136,6 +134,9 @@ class JobOrder(NamedTuple):
     vram_gb: float = 0
     superseded: int = 0
     """The last attempt whose job ended in a way that calls for running it again."""
+    resume_args: Sequence[str] = ()
+    resumes: float | None = None
+    """When the run began that this one resumes, by the clock that the project's files have."""
 
 
 class Fingerprints(NamedTuple):
@@ -157,6 +158,9 @@ class PodSettings(NamedTuple):
     lasting_volume: bool = False
     collect: tuple[str, ...] = ()
     checkpoint_dir: str | None = None
+    cache: tuple[str, ...] = ()
+    project: str = ""
+    """What tells this project's caches from others' on a network volume."""
 
 
 class Usage(NamedTuple):
@@ -191,7 +195,7 @@ class Usage(NamedTuple):
 
 
 class Status(NamedTuple):
-    """The answer to `status`. A default stands for what an older agent leaves out."""
+    """The answer to `status`."""
 
     revision: int = 0
     """Grows with each change. The gates' reports are sent only to a caller who has another."""
@@ -199,53 +203,71 @@ class Status(NamedTuple):
     boots: int = 0
     ending: str | None = None
     exit_code: int | None = None
-    holds_results: bool | None = None
+    holds_results: bool = False
+    has_run_here: bool = False
+    """Whether the volume has the job's folder from an earlier attempt."""
+    sessions: int = 0
+    """The commands of `exec` that somebody is waiting for."""
     output_size: int = 0
-    clock: float | None = None
+    clock: float = 0
     job_age: float | None = None
     """The two machines' clocks may differ, so moments travel as ages."""
     stop_age: float | None = None
     downloaded: int = 0
-    verbs: Sequence[str] = ()
-    """Those that the first release lacks."""
     first_gate: dict[str, Any] | None = None
     second_gate: dict[str, Any] | None = None
     last_gate: dict[str, Any] | str | None = None
     failure: dict[str, Any] | None = None
-    disk_full: bool | None = False
-    out_of_memory: bool | None = False
-    left_running: Sequence[str] | None = ()
+    disk_full: bool = False
+    out_of_memory: bool = False
+    left_running: Sequence[str] = ()
     """The commands of the processes that outlived the job."""
     installed: Mapping[str, str] | None = None
     """The version or commit of each package that an `Install` added."""
     usage: Mapping[str, Any] | None = None
     """The fields of a `Usage`: of setup until the job starts, and then of the job."""
-    taken_by: str | None = None
-    """The run that has taken this pod over with an earlier run's files."""
     transfer: Mapping[str, Any] | None = None
     """The fields of a `Transfer`, if the run names a bucket."""
     delivered: Mapping[str, Any] | None = None
-    """What has been verified in the bucket, once that is all."""
+    """The fields of a `Collected`, once all has been verified in the bucket."""
 
 
-class Notes(NamedTuple):
-    """What the last page of a listing says besides its files."""
+class Collected(NamedTuple):
+    """What the user is told of results that have arrived, at home or in a bucket."""
 
+    files: int = 0
+    size: int = 0
+    has_checkpoint: bool = False
+    is_from_elsewhere: bool = False
+    """Whether the job wrote some of them outside its folder."""
     missing: Sequence[str] = ()
-    """The --collect patterns that matched nothing."""
     left: Mapping[str, int] = {}
-    """The bytes of what the job made and is not listed, by path."""
-    only_results_left: bool = False
-    unsearched: Sequence[str] = ()
+    caches: Mapping[str, int] = {}
     changing: Sequence[str] = ()
     """The files that are taken as they are, since something keeps writing to them."""
-    unsettled: Sequence[str] | None = None
-    """The files that exist but cannot be listed yet. None if the agent does not tell."""
-    obstacle: str | None = None
-    """Why the checkpoint cannot be listed."""
+    renamed: Sequence[Sequence[str]] = ()
+    set_aside: bool = False
+    started_over: bool = False
 
 
-_Message = TypeVar("_Message", Status, Notes, Usage, Transfer)
+def summary_of(listing: Listing, update: Update, changing: Sequence[str]) -> Collected:
+    named = [entry for entry in listing.entries if entry.name and (entry.is_file or entry.link)]
+    return Collected(
+        files=len(named),
+        size=sum(entry.size for entry in named),
+        has_checkpoint=any(map(is_of_the_checkpoint, named)),
+        is_from_elsewhere=any(entry.name.startswith(f"{ELSEWHERE}/") for entry in named),
+        missing=listing.missing,
+        left=listing.left,
+        caches=listing.caches,
+        changing=changing,
+        renamed=update.renamed,
+        set_aside=update.set_aside,
+        started_over=listing.started_over,
+    )
+
+
+_Message = TypeVar("_Message", Status, Listing, Collected, Usage, Transfer)
 
 
 def updated(message: _Message, fields: Mapping[str, Any]) -> _Message:
@@ -270,6 +292,11 @@ def failure(error: Exception) -> dict[str, Any]:
 
 def checksum(message: bytes) -> str:
     return hashlib.sha256(message).hexdigest()
+
+
+def stored_name(version: str) -> str:
+    """Return the name under which a version of a file waits in the pod."""
+    return checksum(ascii(version).encode())[:32]
 
 
 def logged_exit_code(log: str) -> int | None:

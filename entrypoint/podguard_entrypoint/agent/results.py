@@ -1,265 +1,265 @@
-"""Which files count as a job's results."""
+"""A job's results: all that it wrote in the pod, but for caches, installed software and logins."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
-import math
 import os
-import shutil
-import time
-from typing import Callable, Container, NamedTuple
+import re
+import stat
+from collections import Counter
+from typing import Callable, Iterable, Iterator, Mapping
 
-from .. import storage
-from ..probes.files import entries
-from ..probes.processes import being_written
-from . import elsewhere
-from .listing import CACHES, Entry, Listing, is_environment, is_kind, is_within, scan, stamp_of
-from .protocol import ELSEWHERE, MOST_FROM_ELSEWHERE, Notes
+from ..files.local import entry_at, open_unnoticed
+from ..files.manifests import DELETED, Listing
+from ..files.names import relative_link
+from ..files.tree import Entry, folders_of, is_within
+from . import baseline
+from .places import Places, Statuses, below, statuses_under
+from .protocol import ELSEWHERE
 from .state import AgentState
 
-# A file that is written twice within one tick of its file system's clock keeps its version.
-_TICK, _TICK_OF_WHOLE_SECONDS = 0.02, 2.0
-_LARGEST_OPEN_LOG = 16 << 20
-_LAST_MOMENTS = 60
-_TINY = 1000
-"""A tokenizer or a pickle is at least so many times smaller than the weights."""
+_MOST_NAMED = 20
+_LARGEST_LOGIN = 1 << 16
+_NAME_OF_A_LOGIN = re.compile(
+    r"/\.(ssh|aws|gnupg|kube|docker|azure|config/gcloud)/|/\.?(netrc|pypirc|(git-)?credentials"
+    r"|(stored_|access_)?tokens?)(\.\w+)?$"
+)
+_TEXT_OF_A_LOGIN = re.compile(
+    rb"PRIVATE KEY-----|(?i:password|(token|secret|key|auth)[\"']?\s*[:=]\s*[\"']?[\w+/=.-]{16})"
+)
 
 
-class Results(NamedTuple):
-    files: list[Entry] | None
-    notes: Notes = Notes()
+class Results:
+    """One look at the pod. A file keeps its name in the job's folder, or the link's to it."""
 
+    def __init__(self, state: AgentState, checkpoint: Statuses | None = None) -> None:
+        """`checkpoint` has its files as they were a moment ago."""
+        self._state = state
+        self.places = places = Places(state)
+        self._baseline, self._scan = baseline.load(state), places.scan()
+        self.caches = {*self._scan.caches, *filter(os.path.exists, places.caches)}
+        self._made = {
+            path: status
+            for path, status in self._scan.files.items()
+            if self._baseline.get(path) != baseline.stamp(status)
+        }
+        self._aliases: dict[str, str] = {}
+        """The name of each folder outside the job's that is asked for, or linked to."""
+        self._follow_links()
+        named, self._missing = self._named()
+        self._is_narrowed = bool(state.plan and state.plan.collect and not self._missing)
+        if top := places.checkpoint:
+            given = (state.plan and state.plan.checkpoint_dir) or ""
+            self._add_alias(os.path.join(state.job_folder, os.path.expanduser(given)), given)
+            self._made = {p: each for p, each in self._made.items() if not is_within(p, top)}
+            named.update(statuses_under(top) if checkpoint is None else checkpoint)
+        self._wanted = named if self._is_narrowed else {**self._made, **named}
+        for path in [path for path in self._wanted if path not in named and self._is_a_login(path)]:
+            del self._wanted[path]
 
-def record_baseline(state: AgentState) -> None:
-    """Note the files that the job finds, unless an earlier attempt on this volume has."""
-    if not has_baseline(state):
-        storage.save(baseline_path(state), stamps(state))
-    now = time.time()
-    state.update(baseline_time=now, first_baseline_time=state.first_baseline_time or now)
-
-
-def stamps(state: AgentState) -> dict[str, str]:
-    """Return the stamp of each file in the job's folder, and its folders with a slash."""
-    found, pending = {}, [(state.job_folder, "")]
-    while pending:  # `scan` would take three times as long, and the job waits for this
-        path, prefix = pending.pop()
-        for entry in entries(path):
-            name = prefix + entry.name
-            try:
-                if entry.is_symlink():
-                    found[name] = os.readlink(entry.path)
-                elif not entry.is_dir():
-                    found[name] = stamp_of(entry.stat())
-                elif not (entry.name in CACHES or is_environment(entry.path)):
-                    found[f"{name}/"] = ""
-                    pending.append((entry.path, f"{name}/"))
-            except FileNotFoundError:
-                continue
-    return found
-
-
-def final(state: AgentState, were_results: Container[str], *, any_size: bool = False) -> Results:
-    """Return the results with the models from elsewhere, and say what stays behind.
-
-    `were_results` holds the stamps of files that were copied earlier, and may have moved since.
-    """
-    is_made = _made_by_the_job(state)
-    listing, missing = _list(state, is_made)
-    files = {entry.name: entry for entry in listing.finish()}
-    found = elsewhere.search(state, is_made, listing.names, were_results)
-    renamed = (e._replace(name=f"{e.name}~") if e.name in files else e for e in found.models)
-    models = {entry.name: entry for entry in renamed}
-    for entry in scan(rescue_folder(state), "", _anywhere):
-        (models if is_within(entry.name, ELSEWHERE) else files).setdefault(entry.name, entry)
-    is_narrowed = state.plan and state.plan.collect and not missing
-    limit = 0 if is_narrowed else math.inf if any_size else MOST_FROM_ELSEWHERE
-    fitting, too_large = elsewhere.within(limit, list(models.values()))
-    coming = [*files.values(), *fitting]
-    left = elsewhere.sizes(state, too_large + found.others)
-    notes = Notes(
-        missing=missing,
-        left={**(state.wiped or {}), **left} if state.stopped else left,
-        unsearched=listing.unsearched + found.unsearched,
-        only_results_left=not is_narrowed and _are_the_main_results(too_large, coming, state),
-    )
-    return Results(coming, notes)
-
-
-def so_far(state: AgentState) -> Results:
-    """Return the results that the running job has closed, and its small logs as they stand.
-
-    Its checkpoint travels separately.
-    """
-    folder = checkpoint_folder(state)
-    listing, _ = _list(state, _made_by_the_job(state))
-    busy, now = being_written(), time.time()
-    settled, unsettled = [], []
-    for entry in listing.finish():
-        if folder and is_within(entry.path, folder):
-            continue
-        if entry.path not in busy and abs(now - entry.changed) >= _tick(entry):
-            settled.append(entry)
-        elif is_kind("growing", entry.name) and entry.size <= _LARGEST_OPEN_LOG:
-            settled.append(entry._replace(version=f"{entry.version}-open", expected=""))
-        else:
-            unsettled.append(entry.name)
-    return Results(settled, Notes(unsettled=sorted(unsettled)))
-
-
-def move_to_volume(state: AgentState, were_results: Container[str] = ()) -> None:
-    """Copy the results that lie on the container's own disk to the volume: a stop wipes it."""
-    files, notes = final(state, were_results, any_size=True)
-    failure, wiped = None, dict(notes.left)
-    for entry in files or ():
-        if entry.link is None and not is_within(entry.path, state.volume):
-            try:
-                _copy(entry.path, os.path.join(rescue_folder(state), entry.name), state.folder)
-            except OSError as error:
-                failure, wiped[entry.path] = error, entry.size
-    state.update(wiped=wiped)
-    if failure:
-        raise failure
-
-
-def named_for_collection(state: AgentState) -> list[str]:
-    """Return the paths that --collect names, and that exist."""
-    patterns = state.plan.collect if state.plan else ()
-    return [os.path.normpath(path) for pattern in patterns for path in _matches(state, pattern)]
-
-
-def checkpoint_folder(state: AgentState) -> str | None:
-    folder = state.plan.checkpoint_dir if state.plan else None
-    return os.path.realpath(os.path.join(state.job_folder, folder)) if folder else None
-
-
-def _are_the_main_results(too_large: list[Entry], coming: list[Entry], state: AgentState) -> bool:
-    """Whether deleting the pod would destroy what the job was for.
-
-    A model that the job wrote early on was most likely downloaded, and any other result outweighs
-    it. One that it wrote late is outweighed only by another model, and not by a tiny one.
-    """
-    is_lasting = state.plan and state.plan.lasting_volume
-    at_risk = [e for e in too_large if not (is_lasting and is_within(e.path, state.volume))]
-    ended = state.since
-    late = min((ended + (state.job_started or ended)) / 2, ended - _LAST_MOMENTS)
-    trained = max((entry.size for entry in at_risk if entry.changed >= late), default=0)
-    if trained:
-        return not any(is_kind("models", e.name) and e.size * _TINY >= trained for e in coming)
-    others = (e for e in coming if is_kind("models", e.name) or not is_within(e.name, ELSEWHERE))
-    return bool(at_risk) and all(not e.size or is_kind("logs", e.name) for e in others)
-
-
-def _list(state: AgentState, is_made: Callable[[Entry], bool]) -> tuple[Listing, list[str]]:
-    """List what is named and, unless that narrows the results, all that the job made."""
-
-    def holds_a_result(path: str) -> bool:
-        return any(map(is_made, scan(os.path.realpath(path), _name_for(state, path), _anywhere)))
-
-    patterns = state.plan.collect if state.plan else ()
-    matches = {pattern: _matches(state, pattern) for pattern in patterns}
-    missing = [pattern for pattern, paths in matches.items() if not any(map(holds_a_result, paths))]
-    paths = [path for paths in matches.values() for path in paths]
-    if state.plan and state.plan.checkpoint_dir:  # a result, whichever attempt wrote it
-        paths.append(os.path.join(state.job_folder, state.plan.checkpoint_dir))
-    named = {_name_for(state, path): path for path in paths if os.path.exists(path)}
-    roots = {*named, *map(os.path.realpath, named.values())}
-    is_narrowed = patterns and not missing  # a typo in --collect must not cost the results
-    checkpoint = checkpoint_folder(state)
-
-    def is_wanted(entry: Entry) -> bool:
-        is_named = _is_below(entry.name, roots) or _is_below(entry.path, roots)
-        may_be_old = state.taken_by and not (checkpoint and is_within(entry.path, checkpoint))
-        if is_named and not may_be_old:  # on a kept pod, a named folder may hold an earlier run's
-            return True
-        return bool(is_named or not is_narrowed) and is_made(entry)
-
-    listing = Listing(is_wanted)
-    if not is_narrowed:
-        listing.add(state.job_folder, "", skip_caches=True)
-        listing.finish()
-    for name in sorted(named):
-        if not _is_behind_a_link(name, listing):
-            listing.add(named[name], name)
-    return listing, missing
-
-
-def _is_behind_a_link(name: str, listing: Listing) -> bool:
-    return any(listing.is_link(name[:end]) for end in range(len(name)) if name[end] == "/")
-
-
-def _made_by_the_job(state: AgentState) -> Callable[[Entry], bool]:
-    """Return a test of whether the job wrote a file.
-
-    In the job's folder the baseline tells. Elsewhere, only a file's age can.
-    """
-    baseline, path = storage.load(baseline_path(state)) or {}, baseline_path(state)
-    on_this_pod = state.baseline_time or math.inf
-    # By the volume's own clock, and since the first attempt on it.
-    on_the_volume = os.path.getmtime(path) if os.path.exists(path) else on_this_pod
-
-    def is_made(entry: Entry) -> bool:
-        if entry.path == os.path.join(state.job_folder, entry.name):
-            return bool(baseline.get(entry.name) != entry.stamp)
-        since = on_the_volume if is_within(entry.path, state.volume) else on_this_pod
-        return bool(entry.changed >= since)
-
-    return is_made
-
-
-def _matches(state: AgentState, pattern: str) -> list[str]:
-    exact = os.path.join(state.job_folder, pattern)
-    wild = os.path.join(glob.escape(state.job_folder), pattern)
-    return [exact] if os.path.exists(exact) else glob.glob(wild, recursive=True)
-
-
-def _anywhere(_path: str, _name: str) -> bool:
-    return True
-
-
-def _is_below(path: str, roots: set[str]) -> bool:
-    while roots and path not in roots and path not in ("", "/"):
-        path = os.path.dirname(path)
-    return path in roots
-
-
-def _name_for(state: AgentState, path: str) -> str:
-    name = os.path.relpath(path, state.job_folder)
-    if name.split(os.sep)[0] == "..":
-        return os.path.abspath(path).lstrip(os.sep)
-    return "" if name == "." else name
-
-
-def _tick(entry: Entry) -> float:
-    return _TICK if entry.changed % 1 else _TICK_OF_WHOLE_SECONDS
-
-
-def _copy(source: str, target: str, scratch: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        old, new = os.stat(target), os.stat(source)
-        if old.st_size == new.st_size and old.st_mtime >= new.st_mtime:
-            return
-    partial = os.path.join(scratch, "partial")
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    try:
-        try:
-            os.link(source, partial)  # which takes no room, where both are on one disk
-        except OSError:
-            shutil.copyfile(source, partial)
-        os.replace(partial, target)
-    finally:
+    def add(self, path: str, name: str) -> None:
+        """Count a file in a cache as a result, since the job has moved it there."""
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+            self._wanted[path], self._aliases[path] = os.stat(path), name
+
+    def files(self) -> Statuses:
+        return self._wanted
+
+    def listing(self, limit: float, version_of: Callable[[Entry], str]) -> Listing:
+        """List the results. Those that lie elsewhere come up to `limit` bytes, by whole folders."""
+        names = self._names()
+        too_large = _beyond(limit, {p: self._wanted[p] for p in names if self._is_elsewhere(p)})
+        entries = []
+        for path, name in names.items():
+            with contextlib.suppress(FileNotFoundError):
+                if path not in too_large:
+                    entry = entry_at(path, name, self._wanted[path])
+                    entries.append(entry._replace(place=self.places.place_of(path)))
+        links = [entry for entry in entries if entry.link is not None]
+        entries = [entry for entry in entries if entry.is_file]
+        entries += self._empty_folders()
+        entries += self._links_as_results(links, entries)
+        entries = [
+            e._replace(version=version_of(e) if e.is_file else e.link or "") for e in entries
+        ]
+        left = {p: each for p, each in self._made.items() if p not in self._wanted}
+        at_risk = {p: each for p, each in too_large.items() if not self.places.outlasts_the_pod(p)}
+        return Listing(
+            [*entries, *map(self._link_as_it_is, links), *self._deletions()],
+            unsettled=[names[path] for path in too_large],
+            missing=self._missing,
+            left=self._sizes({**left, **too_large}),
+            too_large=self._sizes(at_risk),
+        )
+
+    def _follow_links(self) -> None:
+        """Name what the job wrote behind a link in its folder as the job did."""
+        state = self._state
+        for path, status in sorted(self._scan.files.items()):
+            if stat.S_ISLNK(status.st_mode) and is_within(path, state.job_folder):
+                real = os.path.realpath(path)
+                if os.path.isdir(real) and not is_within(state.job_folder, real):
+                    self._add_alias(path)
+                    if self.places.outlasts_the_pod(real) and real not in self._scan.folders:
+                        self._made.update(self._written_since_the_start(real))
+
+    def _written_since_the_start(self, folder: str) -> Statuses:
+        """Of the rest of a network volume there is no baseline, so there a file's age tells."""
+        if any(is_within(folder, cache) for cache in self.caches):
+            return {}
+        start = os.stat(baseline.path_on_the_volume(self._state)).st_mtime_ns
+        return {p: each for p, each in statuses_under(folder).items() if each.st_ctime_ns >= start}
+
+    def _add_alias(self, path: str, given: str = "") -> None:
+        """Name a place outside the job's folder by the link or absolute path that is given."""
+        real, path, job = os.path.realpath(path), os.path.normpath(path), self._state.job_folder
+        if is_within(real, job):
+            return
+        name = path.lstrip("/") if os.path.isabs(given) else self._name_elsewhere(real)
+        self._aliases.setdefault(real, below(path, job) if is_within(path, job) else name)
+
+    def _named(self) -> tuple[Statuses, list[str]]:
+        """Return what --collect names, and its patterns that match nothing that the job wrote."""
+        job, named, missing = self._state.job_folder, {}, []
+        for pattern in self._state.plan.collect if self._state.plan else ():
+            exact = os.path.join(job, os.path.expanduser(pattern))
+            wild = os.path.join(glob.escape(job), os.path.expanduser(pattern))
+            found: Statuses = {}
+            for path in [exact] if os.path.exists(exact) else glob.glob(wild, recursive=True):
+                self._add_alias(path, pattern)
+                found.update(statuses_under(os.path.realpath(path)))
+                if os.path.islink(path) and is_within(path, job):
+                    found[os.path.normpath(path)] = os.lstat(path)
+            named.update(found)
+            if all(self._baseline.get(p) == baseline.stamp(each) for p, each in found.items()):
+                missing.append(pattern)  # and a typo must not cost the results
+        return named, missing
+
+    def _is_a_login(self, path: str) -> bool:
+        """Whether a file looks like a credential that a tool has saved in the home folder."""
+        home, status = self.places.home, self._wanted[path]
+        is_hidden = path.startswith(f"{home}/.") or path.endswith(".conf")
+        if not (is_hidden and self.places.root_of(path).name == "home"):
+            return False
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_LOGIN:
+            return False
+        with contextlib.suppress(OSError), open_unnoticed(path) as file:
+            return bool(_NAME_OF_A_LOGIN.search(path) or _TEXT_OF_A_LOGIN.search(file.read()))
+        return True
+
+    def _alias_of(self, path: str) -> str | None:
+        tops = (top for top in self._aliases if is_within(path, top))
+        return max(tops, key=len, default=None)
+
+    def _is_elsewhere(self, path: str) -> bool:
+        return not (is_within(path, self._state.job_folder) or self._alias_of(path))
+
+    def _name_of(self, path: str) -> str:
+        if (top := self._alias_of(path)) and not is_within(self._state.job_folder, top):
+            return f"{self._aliases[top]}/{below(path, top)}".rstrip("/")
+        if is_within(path, self._state.job_folder):
+            return below(path, self._state.job_folder)
+        return self._name_elsewhere(path)
+
+    def _name_elsewhere(self, path: str) -> str:
+        root = self.places.root_of(path)
+        return f"{ELSEWHERE}/{root.name}/{below(path, root.path)}".rstrip("/")
+
+    def _names(self) -> dict[str, str]:
+        """Return a name of its own for each path, those in the job's folder choosing first."""
+        names: dict[str, str] = {}
+        taken = set()
+        for path in sorted(
+            self._wanted, key=lambda p: (not is_within(p, self._state.job_folder), p)
+        ):
+            name = self._name_of(path)
+            if not stat.S_ISLNK(self._wanted[path].st_mode):
+                while name in taken:
+                    name += "~"
+                taken.add(name)
+            names[path] = name
+        return names
+
+    def _empty_folders(self) -> Iterator[Entry]:
+        scan = self._scan
+        full = folders_of((*scan.files, *scan.folders, *scan.software, *scan.caches))
+        for path in (
+            () if self._is_narrowed else sorted(scan.folders - full - self._baseline.keys())
+        ):
+            if (
+                self.places.root_of(path).name in ("job", "parent")
+                or path == self.places.checkpoint
+            ):
+                place = self.places.place_of(path, may_be_the_checkpoint=False)
+                name = self._name_of(path) if place.startswith("job:") else ""
+                yield Entry(name, mode=stat.S_IFDIR | 0o755, place=place)
+
+    def _links_as_results(self, links: list[Entry], others: list[Entry]) -> Iterator[Entry]:
+        """Keep a link whose target is a result too. Otherwise a file's content takes its place."""
+        names = {entry.name for entry in others}
+        names |= folders_of(names)
+        for link in (link for link in links if link.name not in names):
+            real = os.path.realpath(link.path)
+            target = self._name_of(real)
+            is_dangling = not os.path.lexists(real) and is_within(real, self._state.job_folder)
+            if target and target != link.name and (target in names or is_dangling):
+                yield link._replace(link=relative_link(link.name, target), place="")
+            elif os.path.isfile(real) and self.places.root_of(real).name != "disk":
+                place = "" if real in self._baseline else self.places.place_of(real)
+                self._wanted.setdefault(real, os.stat(real))
+                if not self._is_a_login(real):
+                    yield entry_at(real, link.name)._replace(place=place)
+
+    def _link_as_it_is(self, link: Entry) -> Entry:
+        """Return the link for the next pod. An absolute target becomes a slash and a place."""
+        target = link.link or ""
+        if os.path.isabs(target):
+            target = f"/{self.places.place_of(target, may_be_the_checkpoint=False)}"
+        return Entry("", mode=link.mode, link=target, place=link.place)
+
+    def _deletions(self) -> Iterator[Entry]:
+        scan = self._scan
+        gone = self._baseline.keys() - scan.files.keys() - scan.folders - scan.software
+        for path in () if self._is_narrowed else sorted(gone):
+            was_a_file = self._baseline[path] != baseline.FOLDER
+            if not os.path.lexists(path) or (was_a_file and path in scan.folders):
+                place = self.places.place_of(path, may_be_the_checkpoint=False)
+                yield Entry("", mode=DELETED, place=place)
+
+    def _sizes(self, files: Statuses) -> dict[str, int]:
+        sizes = {path: s.st_size for path, s in files.items() if stat.S_ISREG(s.st_mode)}
+        return largest_first(self.places, sizes)
 
 
-def has_baseline(state: AgentState) -> bool:
-    """Whether a job has been made ready on this volume, by this attempt or an earlier one."""
-    return os.path.exists(baseline_path(state))
+def largest_first(places: Places, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return the bytes of each file or, if they are many, of each top folder, for people."""
+    totals: Counter[str] = Counter()
+    for path, size in sizes.items():
+        root = places.root_of(path)
+        top = "".join(below(path, root.path).partition("/")[:2])
+        totals[
+            places.shown(path) if len(sizes) <= _MOST_NAMED else os.path.join(root.shown, top)
+        ] += size
+    largest = dict(totals.most_common(_MOST_NAMED))
+    if rest := len(totals) - len(largest):
+        largest[f"{rest} more"] = sum(totals.values()) - sum(largest.values())
+    return largest
 
 
-def baseline_path(state: AgentState) -> str:
-    return os.path.join(state.run_folder, "baseline.json")
+def _beyond(limit: float, files: Statuses) -> Statuses:
+    """Return the files that do not fit. A folder's fit together, and the newest folder first."""
+    folders: dict[str, list[str]] = {}
+    for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
+        folders.setdefault(os.path.dirname(path), []).append(path)
+    beyond: list[str] = []
+    for paths in folders.values():
+        if (size := _total(files[path] for path in paths)) <= limit:
+            limit -= size
+        else:
+            beyond += paths
+    return {path: files[path] for path in beyond}
 
 
-def rescue_folder(state: AgentState) -> str:
-    return os.path.join(state.folder, "rescued")
+def _total(statuses: Iterable[os.stat_result]) -> int:
+    return sum(status.st_size for status in statuses)

@@ -1,4 +1,4 @@
-"""Keeps the pod after its job, and makes it ready for another run of the same project."""
+"""Keeps the pod after its job, and makes it like a new one with warm caches for the next run."""
 
 from __future__ import annotations
 
@@ -6,25 +6,40 @@ import contextlib
 import glob
 import os
 import shutil
+import stat
+from typing import Any, Iterable, Sequence
 
 from .. import storage
-from . import clock, installing, leftovers, results
+from ..files.local import remove_path
+from ..files.tree import folders_of, is_within
+from ..probes.files import read_text
+from . import baseline, caches, clock, installing
 from .output import Output
-from .protocol import TAKEN_MARKER, AgentPhase, Ending, checksum
-from .state import AgentState
+from .places import Places, below, statuses_under
+from .protocol import INPUTS, TAKEN_MARKER, AgentPhase, Ending, checksum
+from .results import largest_first
+from .state import AgentState, own_folder
 from .system_log import tell_provider
 
+_SYSTEMS_PACKAGES = "/var/lib/dpkg/status"
 
-def keep(state: AgentState, seconds: float) -> bool:
-    """Offer the pod to another run for so many seconds. Return False if it cannot be kept."""
+
+def before_setup(state: AgentState) -> None:
+    """Note the files as they are now, so that those which setup writes can be told."""
+    storage.save(_path(state, "before-setup"), baseline.stamps_of(Places(state).scan()))
+
+
+def keep(state: AgentState, seconds: float) -> str | None:
+    """Offer the pod to another run for so many seconds, or return why it cannot be."""
     is_whole = state.has_project and state.ending != Ending.FAILED
     if state.phase != AgentPhase.ENDED or state.dismissed or not is_whole:
-        return False
-    if state.kept_until is None:
-        results.record_baseline(state)  # if no job has run
-        leftovers.note(state, leftovers.JOB, storage.load(results.baseline_path(state)))
-    state.update(kept_until=clock.now() + seconds, holds_results=False)
-    return True
+        return "it is not fit for another run"
+    found = baseline.load(state)
+    _note_what_setup_wrote(state, found)
+    if obstacle := _what_cannot_be_undone(state, found):
+        return f"its job has changed {obstacle}, which a new pod would have as it was"
+    state.update(kept_until=clock.now() + seconds)
+    return None
 
 
 def hand_over(state: AgentState, output: Output, run: str) -> bool:
@@ -32,45 +47,158 @@ def hand_over(state: AgentState, output: Output, run: str) -> bool:
     with state.changed:
         is_on_offer = clock.now() < (state.kept_until or 0) and not state.dismissed
         if is_on_offer and state.taken_by != run:
-            with contextlib.suppress(FileNotFoundError):
-                os.replace(results.baseline_path(state), _earlier_baseline(state))
-            for name in ("finished.json", "checkpoint.json"):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(os.path.join(state.run_folder, name))
-            shutil.rmtree(results.rescue_folder(state), ignore_errors=True)
+            storage.save(_path(state, "last-baseline"), baseline.load(state))
+            baseline.forget(state)
+            remove_path(state.finished_path)
             output.clear()
             tell_provider(f"{TAKEN_MARKER} {run}")
             state.begin_again(run)
         return state.taken_by == run
 
 
-def undo_another_setup(state: AgentState, setup: str) -> list[str]:
-    """Undo the last setup, unless it has this fingerprint and is intact.
+def clear(state: AgentState, setup: str, declared: Sequence[str]) -> dict[str, int]:
+    """Remove all that the last job wrote, and what its setup did unless that still holds.
 
-    Return those of the files that the last job found which are now otherwise, or gone.
+    The next run's caches stay. Return the bytes of what the job had left, by path.
     """
-    altered = _altered(state)
+    places, found = Places(state), storage.load(_path(state, "last-baseline")) or {}
+    staying = [places.resolve(path) for path in declared]
+    scan = places.scan(staying)
+    now = baseline.stamps_of(scan)
+    for cache in places.declared:  # the last run's, which are none to this one
+        files = statuses_under(cache)
+        scan.files.update((p, each) for p, each in files.items() if each.st_ctime > _born(state))
+        now.update(dict.fromkeys(folders_of(files) & folders_of(scan.files) - now.keys(), "new"))
+        now.update(dict.fromkeys(files.keys() & scan.files.keys(), "new"))
+    cached = (*staying, *(scan.caches - {*places.declared}))
+    altered = {path for path in (*now, *found) if now.get(path) != found.get(path)}
+    altered = {path for path in altered if not any(is_within(path, each) for each in cached)}
+    of_setup, has_new_packages = set(written_by_setup(state)), _undo_installs(state)
     is_the_same = state.last_setup and state.last_setup["fingerprint"] == setup
-    if is_the_same and leftovers.written_by(state, leftovers.SETUP).isdisjoint(altered):
-        return altered
-    state.update(last_setup=None, last_pass=None)
-    installing.remove_environments(state.job_folder)  # so that the first gate sees the image
-    leftovers.undo_setup(state)
-    return _altered(state)
+    sizes = {
+        p: s.st_size for p, s in scan.files.items() if p in altered and stat.S_ISREG(s.st_mode)
+    }
+    if has_new_packages or not (is_the_same and of_setup.isdisjoint(altered & found.keys())):
+        state.update(last_setup=None, last_pass=None)
+        installing.remove_environments(state.job_folder)  # so that the first gate sees the image
+        altered |= {path for path in of_setup if not any(is_within(path, c) for c in staying)}
+        remove_path(_path(state, "written-by-setup"))
+    caches.forget_logins(state, _born(state) if state.last_setup is None else state.ready_at or 0)
+    for path in sorted(altered & now.keys(), reverse=True):
+        _take_away(state, places, path, is_software=path in scan.software)
+    os.makedirs(state.job_folder, exist_ok=True)
+    return largest_first(places, sizes)
+
+
+def written_by_setup(state: AgentState) -> list[str]:
+    """Return the paths that the setup which still holds has made, changed or removed."""
+    return storage.load(_path(state, "written-by-setup")) or []
+
+
+def note_software(state: AgentState) -> None:
+    state.update(software=_software(state.python), ready_at=_now_by_the_disk(state))
 
 
 def software_stamp(python: str | None) -> str:
-    """Return a digest of the names of the packages that a Python has, which a job may change."""
-    prefix = glob.escape(os.path.dirname(os.path.dirname(python or "")))
-    roots = (prefix, f"{prefix}/local", glob.escape(os.path.expanduser("~/.local")))
-    names = (path for root in roots for path in glob.glob(f"{root}/lib/python*/*-packages/*-info"))
-    return checksum(ascii(sorted(names)).encode())
+    return checksum(ascii(_software(python)).encode())
 
 
-def _altered(state: AgentState) -> list[str]:
-    before, now = storage.load(_earlier_baseline(state)) or {}, results.stamps(state)
-    return [name for name, stamp in before.items() if now.get(name) != stamp]
+def _software(python: str | None) -> dict[str, Any]:
+    """Return the folders that describe the packages which a Python has, and the system's."""
+    prefixes = {os.path.dirname(os.path.dirname(each)) for each in _pythons(python)}
+    roots = (*prefixes, *(f"{each}/local" for each in prefixes), os.path.expanduser("~/.local"))
+    pattern = "lib/python*/*-packages/*-info"
+    found = {path for root in roots for path in glob.glob(f"{glob.escape(root)}/{pattern}")}
+    return {
+        "python": python,
+        "packages": sorted(found),
+        "system": len(read_text(_SYSTEMS_PACKAGES)),
+    }
 
 
-def _earlier_baseline(state: AgentState) -> str:
-    return os.path.join(state.folder, "earlier-baseline.json")
+def _pythons(python: str | None) -> Iterable[str]:
+    return filter(None, (python, shutil.which("python"), shutil.which("python3")))
+
+
+def _is_set_up(state: AgentState, package: str) -> bool:
+    """Whether a package lies in an environment that setup makes anew."""
+    return is_within(package, own_folder()) or is_within(package, state.job_folder)
+
+
+def _undo_installs(state: AgentState) -> bool:
+    """Remove the packages that the job has added. Return whether setup must run again."""
+    before = state.software or {"python": None, "packages": []}
+    now = _software(before["python"]) if state.software else before
+    for package in set(now["packages"]) - set(before["packages"]):
+        for line in (
+            () if _is_set_up(state, package) else read_text(f"{package}/RECORD").splitlines()
+        ):
+            path = os.path.normpath(
+                os.path.join(package, "..", line.rpartition(",")[0].rpartition(",")[0])
+            )
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+                remove_path(os.path.join(os.path.dirname(path), "__pycache__"))
+                os.removedirs(os.path.dirname(path))
+    changed = set(now["packages"]) ^ set(before["packages"])
+    return any(_is_set_up(state, package) for package in changed)
+
+
+def _note_what_setup_wrote(state: AgentState, found: dict[str, str]) -> None:
+    """Outside the job's folder only new files count, since the image's cannot be put back."""
+    if (before := storage.load(_path(state, "before-setup"))) is None:
+        return
+    inputs = [os.path.join(state.job_folder, name) for name in state.tree(INPUTS).names()]
+    differing = {path for path in (*found, *before) if found.get(path) != before.get(path)}
+    own = {path for path in differing if path not in before or is_within(path, state.job_folder)}
+    written = own.difference(inputs, folders_of(inputs)).union(written_by_setup(state))
+    storage.save(_path(state, "written-by-setup"), sorted(written))
+    os.unlink(_path(state, "before-setup"))
+
+
+def _what_cannot_be_undone(state: AgentState, found: dict[str, str]) -> str | None:
+    """Return something of the image's that the job has changed or removed."""
+    born, places = _born(state) * 1e9, Places(state)
+    for path, stamp in found.items():
+        is_the_images = stamp != baseline.FOLDER and int(stamp.rpartition("-")[2]) < born
+        if is_the_images and not is_within(path, state.volume):
+            with contextlib.suppress(OSError):
+                if baseline.stamp(os.lstat(path)) == stamp:
+                    continue
+            return places.shown(path)
+    before = state.software
+    now = _software(before["python"]) if before and not state.was_wiped else before
+    if not (before and now):
+        return None
+    gone = (each for each in before["packages"] if each not in now["packages"])
+    if package := next((each for each in gone if not _is_set_up(state, each)), None):
+        return f"the package {os.path.basename(package).partition('-')[0]}"
+    is_changed = state.has_own_container and now["system"] != before["system"]
+    return "the system's packages" if is_changed else None
+
+
+def _take_away(state: AgentState, places: Places, path: str, *, is_software: bool) -> None:
+    """Remove a file, or a folder that is empty. On a network volume a file is only moved."""
+    if os.path.isdir(path) and not os.path.islink(path) and not is_software:
+        with contextlib.suppress(OSError):  # it holds a cache
+            os.rmdir(path)
+    elif places.outlasts_the_pod(path) and os.path.lexists(path) and not is_software:
+        aside = os.path.join(state.folder, "earlier", f"{state.taken_by}-{state.revision}")
+        os.makedirs(
+            os.path.dirname(place := f"{aside}/{below(path, state.run_folder)}"), exist_ok=True
+        )
+        os.rename(path, place)
+    else:
+        remove_path(path)
+
+
+def _born(state: AgentState) -> float:
+    return os.path.getmtime(os.path.join(state.folder, "born"))
+
+
+def _now_by_the_disk(state: AgentState) -> float:
+    return os.path.getmtime(os.path.join(state.folder, "state.json"))
+
+
+def _path(state: AgentState, name: str) -> str:
+    return os.path.join(state.folder, f"{name}.json")

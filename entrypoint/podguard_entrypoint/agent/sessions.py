@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from typing import Any, Mapping, Sequence
 
 from .output import Output
@@ -28,6 +29,7 @@ class Session:
         os.unlink(log)
         self._exit_code: int | None = None
         self._typed = 0
+        self._last_read = time.monotonic()
         self._typing = threading.Lock()
         self.process = Process(
             command, env, cwd, self._output, interactive=interactive, terminal=terminal
@@ -38,7 +40,13 @@ class Session:
     def is_running(self) -> bool:
         return self._exit_code is None
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it runs, and somebody still waits for it."""
+        return self.is_running and time.monotonic() - self._last_read < 3 * MAX_WAIT
+
     def read(self, offset: int) -> tuple[dict[str, Any], bytes]:
+        self._last_read = time.monotonic()
         with self._changed:
             self._changed.wait_for(
                 lambda: self._output.size > offset or self._exit_code is not None, MAX_WAIT

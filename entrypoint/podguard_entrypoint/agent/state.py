@@ -8,10 +8,10 @@ import threading
 from typing import Any, Sequence
 
 from .. import storage
+from ..files.local import LocalTree
 from . import clock
-from .protocol import PENDING, AgentPhase, Ending, PodSettings, Usage
+from .protocol import INPUTS, PENDING, PROJECT, AgentPhase, Ending, PodSettings, Usage
 
-_FORMAT = 1
 _SAVE_CLOCKS_EVERY = 5.0
 _LOOKS_LIKE_A_STOP = 60.0
 _BYTES_AROUND_A_MESSAGE = 1500  # headers, with those that a proxy adds
@@ -19,12 +19,18 @@ _TIME_TO_BE_FOUND = 30.0  # the launcher looks only now and then for a pod that 
 _RESERVE = 1 << 18
 
 
+def own_folder() -> str:
+    """Return podguard's folder on the container's own disk."""
+    os.makedirs(folder := os.path.expanduser("~/.podguard-agent"), exist_ok=True)
+    return folder
+
+
 class Stored:
     """What outlives a restart. Moments are by the agent's clock."""
 
-    format: int = _FORMAT
     revision: int = 0
     boots: int = 0
+    run: str | None = None
     attempt: int | None = None
     plan: PodSettings | None = None
     python: str | None = None
@@ -38,8 +44,12 @@ class Stored:
     expires: float | None = None
     """When the budget is spent."""
     job_started: float | None = None
-    baseline_time: float | None = None
-    """From when a file counts as the job's, by the clock that files are stamped with."""
+    tool_caches: Sequence[str] = ()
+    """The caches that the job's variables name."""
+    software: dict[str, Any] | None = None
+    """The packages that the job found."""
+    ready_at: float | None = None
+    """When it did, by the clock that files are stamped with."""
     idle_timeout: float | None = None
     usage: dict[str, Any] | None = None
     ending: str | None = None
@@ -58,17 +68,19 @@ class Stored:
     """Until when a transfer counts as getting on, if it makes no more progress."""
     time_for_checkpoint: float = 0
     """By how much setup's limit grows for a checkpoint that comes from a bucket."""
-    checkpoints_sent: int = 0
+    collected: str | None = None
+    """The digest of the last listing that is known to have arrived whole."""
     dismissed: bool = False
     """Whether the launcher has told the pod to delete itself."""
     stopping: bool = False
     stopped: float | None = None
-    wiped: dict[str, int] | None = None
+    was_wiped: bool = False
+    """Whether the container's own disk has been emptied since the job started."""
+    lost_to_a_stop: dict[str, int] | None = None
     """The bytes of what a stop was about to destroy, by path."""
     kept_until: float | None = None
     """When a pod that waits for the next run deletes itself."""
     taken_by: str | None = None
-    first_baseline_time: float | None = None
     has_project: bool = False
     last_setup: dict[str, Any] | None = None
     """The fingerprint, Python and packages of the setup that has succeeded since the boot."""
@@ -81,7 +93,9 @@ _KEPT_BETWEEN_JOBS = (
     "contact",
     "alive",
     "plan",
-    "first_baseline_time",
+    "tool_caches",
+    "software",
+    "ready_at",
     "last_setup",
     "last_pass",
 )
@@ -101,6 +115,8 @@ class AgentState(Stored):
         self.volume = os.path.dirname(os.path.dirname(self.run_folder))
         self.finished_path = os.path.join(self.run_folder, "finished.json")
         self.job_folder = os.path.join(self.run_folder, "job")
+        self.notes_folder = os.path.join(self.run_folder, ".podguard")
+        os.makedirs(self.notes_folder, exist_ok=True)
         self.own_traffic = 0
         """At most so many bytes of the pod's traffic were the launcher's, and not the job's."""
         self.changed = threading.Condition()
@@ -119,6 +135,14 @@ class AgentState(Stored):
             self._save()
             self.changed.notify_all()
 
+    def tree(self, name: str) -> LocalTree:
+        """Return one of the trees that the protocol names."""
+        scratch = os.path.join(self.folder, "arriving", name)
+        if name in (PROJECT, INPUTS):
+            return LocalTree(self.job_folder, scratch, os.path.join(self.notes_folder, name))
+        folder = os.path.join(self.folder, name)
+        return LocalTree(folder, scratch, f"{folder}.journal")
+
     def begin_again(self, run: str) -> None:
         """Forget all about the last job."""
         names = (name for name in Stored.__annotations__ if name not in _KEPT_BETWEEN_JOBS)
@@ -127,7 +151,9 @@ class AgentState(Stored):
 
     def note_contact(self, size: int, verb: str) -> None:
         """Record a request of the launcher's, or our answer to it, of so many bytes."""
-        if not verb.startswith("tunnel_"):  # a forgotten browser tab is nobody coming for results
+        is_past_the_budget = self.expires is not None and clock.now() >= self.expires
+        # A forgotten browser tab is nobody coming for results, and a shell holds only what is paid.
+        if not verb.startswith(("tunnel_", "exec_") if is_past_the_budget else "tunnel_"):
             self.contact = clock.now()
         self.own_traffic += int(size * 1.1) + _BYTES_AROUND_A_MESSAGE
 

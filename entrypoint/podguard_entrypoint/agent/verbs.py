@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import os
+import threading
 from typing import Any, Dict, Tuple
 
+from ..files.manifests import Listing
+from ..files.tree import Entry
 from ..probes.resources import traffic
-from . import clock, environment, leftovers, reuse, uploads
+from . import baseline, clock, environment, restoring, reuse, serving
 from .buckets.delivery import Delivery
-from .copying import Copying, describe
-from .downloads import Downloads
 from .late_writes import LateWrites
 from .output import Output
+from .places import below
 from .protocol import (
-    FINAL_LISTINGS,
     MAX_WAIT,
-    VERSION,
-    Ending,
+    PROJECT,
+    RESTORED,
     Fingerprints,
     Install,
     JobOrder,
     PodSettings,
     Status,
+    stored_name,
 )
 from .sessions import Session
+from .snapshots import JobFiles, Snapshots, digest_of
 from .state import AgentState
 from .tunnels import Tunnels
 from .workflow import Workflow
@@ -31,16 +34,6 @@ from .workflow import Workflow
 Answer = Tuple[Dict[str, Any], bytes]
 _DONE: Answer = ({}, b"")
 _REPORTS = ("first_gate", "second_gate", "last_gate", "installed")
-_LATER_VERBS = (
-    "check_again",
-    "keep",
-    "take",
-    "describe",
-    "tunnel_open",
-    "exec_resize",
-    "use_buckets",
-    "set_lifetime",
-)
 
 
 class Verbs:
@@ -48,16 +41,18 @@ class Verbs:
         self._state = state
         self._output = output
         self._workflow = workflow
-        self._downloads = Downloads(state)
-        self._copying = Copying(state)
+        self._listings = serving.Listings()
+        self._trees = serving.Trees(state)
+        self._snapshots = Snapshots(state, lambda: workflow.files, "launcher")
+        self._taking = threading.Lock()
         self._tunnels = Tunnels()
         self._sessions: dict[str, Session] = {}
         self._late_writes = LateWrites(state, self._sessions)
-        self._final_token, self._final_mark = "", self._late_writes.mark()
+        self._last_final: tuple[int | None, str | None] = (self._late_writes.mark(), None)
         self._delivery: Delivery | None = None
         self._received_before = traffic().received
 
-    def status(self, revision: int = 0, offset: int | None = None, wait: float = 0) -> Answer:
+    def status(self, revision: int, offset: int | None, wait: float) -> Answer:
         """Wait for news, then return the state and the output from `offset` on."""
         state, output = self._state, self._output
 
@@ -66,7 +61,7 @@ class Verbs:
 
         with state.changed:
             state.changed.wait_for(has_news, min(wait, MAX_WAIT))
-            fields = {**self._status()._asdict(), "protocol": VERSION}
+            fields = self._status()._asdict()
         if fields["revision"] == revision:
             fields = {key: value for key, value in fields.items() if key not in _REPORTS}
         return fields, b"" if offset is None else output.read(offset)
@@ -75,27 +70,18 @@ class Verbs:
         self,
         job: dict[str, Any],
         plan: dict[str, Any],
-        downloads: dict[str, Any] | None = None,
-        fingerprints: dict[str, str] | None = None,
+        downloads: dict[str, Any] | None,
+        fingerprints: dict[str, str],
     ) -> Answer:
         known = Fingerprints(**fingerprints) if fingerprints else None
         self._workflow.configure(JobOrder(**job), PodSettings(**plan), downloads, known)
         return _DONE
 
-    def upload(self, name: str, offset: int, data: bytes = b"") -> Answer:
-        path = uploads.path_of(self._state.folder, name)
-        return {"size": uploads.receive(path, offset, data, MAX_WAIT), "takes_several": True}, b""
-
-    def prepare(
-        self,
-        digests: dict[str, str],
-        install: dict[str, Any] | None = None,
-        outdated: list[str] | None = None,
-    ) -> Answer:
-        self._workflow.prepare(digests, Install(**install) if install else None, outdated)
+    def prepare(self, install: dict[str, Any]) -> Answer:
+        self._workflow.prepare(Install(**install) if install else None)
         return _DONE
 
-    def go(self, idle_timeout: float | None = None) -> Answer:
+    def go(self, idle_timeout: float | None) -> Answer:
         self._workflow.go(idle_timeout)
         return _DONE
 
@@ -108,24 +94,44 @@ class Verbs:
         self._workflow.check_again()
         return _DONE
 
-    def cancel(self, signal: int, ending: str = Ending.CANCELLED) -> Answer:
+    def cancel(self, signal: int, ending: str) -> Answer:
         self._workflow.end_early(ending, signal)
         return _DONE
 
-    def listing(self, what: str, token: str, start: int, path: str | None = None) -> Answer:
-        if copy := self._copying.outgoing(token, path):
-            return copy.page(what, token, start), b""
-        if what in FINAL_LISTINGS and token != self._final_token:
-            self._final_token, self._final_mark = token, self._late_writes.mark()
-        return self._downloads.page(what, token, start), b""
+    def listing(self, what: str, token: str, start: int, **options: Any) -> Answer:
+        makers = {
+            "tree": lambda: self._list_a_tree(**options),
+            "path": lambda: serving.contents_of(**options),
+            "results-so-far": self._snapshots.take,
+            "results": lambda: self._list_the_results(**options),
+            "moved-to-volume": self._move_to_volume,
+        }
+        is_of_the_job = what not in ("tree", "path")
+        return self._listings.page(token, start, makers[what], is_of_the_job=is_of_the_job), b""
 
-    def read(self, token: str, pieces: list[list[int]]) -> Answer:
-        return (self._copying.outgoing(token) or self._downloads).read(token, pieces)
+    def read(self, pieces: list[Any]) -> Answer:
+        return serving.read(pieces)
+
+    def digest(self, piece: list[Any]) -> Answer:
+        return {"digest": serving.digest(piece)}, b""
+
+    def arrived(self, tree: str, entries: list[Any]) -> Answer:
+        return {"sizes": [self._trees[tree].arrived(Entry(*each)) for each in entries]}, b""
+
+    def write(self, tree: str, pieces: list[Any], is_packed: bool, data: bytes = b"") -> Answer:
+        is_taken = self._trees.write(tree, pieces, data, is_packed=is_packed)
+        if tree.startswith("/"):
+            self._late_writes.expect()  # as for a command, only after the write
+        return {"is_taken": is_taken}, b""
+
+    def remove(self, tree: str, names: list[str]) -> Answer:
+        self._trees[tree].remove(names)
+        return _DONE
 
     def release(self) -> Answer:
         """Let the pod delete itself, since the results are home, unless there may be more."""
-        if not self._state.delivered:
-            self._state.update(holds_results=self._late_writes.since(self._final_mark))
+        mark, digest = self._last_final
+        self._state.update(holds_results=self._late_writes.since(mark), collected=digest)
         return _DONE
 
     def use_buckets(self, **order: Any) -> Answer:
@@ -135,7 +141,7 @@ class Verbs:
             transfers.accept(order)
             if run and not self._delivery:
                 self._delivery = Delivery(
-                    self._state, transfers, self._output, self._late_writes, self._status, run
+                    self._state, self._workflow, self._output, self._late_writes, self._status, run
                 )
         return _DONE
 
@@ -145,29 +151,28 @@ class Verbs:
         return _DONE
 
     def keep(self, seconds: float) -> Answer:
-        if is_kept := reuse.keep(self._state, seconds):
+        if not self._state.delivered:
+            self.release()
+        obstacle = reuse.keep(self._state, seconds)
+        return {"obstacle": obstacle, "is_entered": self._state.holds_results}, b""
+
+    def take(self, run: str, setup: str, cache: list[str], lifetime: float | None) -> Answer:
+        """Give a kept pod to a run, and say what was cleared for it."""
+        state, workflow = self._state, self._workflow
+        with self._taking:
+            if not reuse.hand_over(state, self._output, run):
+                return {"is_taken": False}, b""
             if self._delivery:
                 self._delivery.close()
-            self._delivery = None
-            self._workflow.transfers.forget()
-        return {"is_kept": is_kept}, b""
-
-    def take(
-        self, run: str, setup: str, lifetime: float | None = None, is_of_a_batch: bool = False
-    ) -> Answer:
-        """Give a kept pod to a run, and say what it has of that run's files and setup."""
-        state = self._state
-        if not reuse.hand_over(state, self._output, run):
-            return {"is_taken": False}, b""
-        self.set_lifetime(lifetime)
-        self._downloads, self._received_before = Downloads(state), traffic().received
-        return {
-            "is_taken": True,
-            "downloads": leftovers.undo_job(state, is_of_a_batch=is_of_a_batch),
-            "altered": reuse.undo_another_setup(state, setup),
-            "has_setup": state.last_setup is not None,
-            "commands": sum(each.is_running for each in self._sessions.values()),
-        }, b""
+            self._delivery, self._received_before = None, traffic().received
+            workflow.transfers.forget()
+            workflow.files.forget()
+            workflow.files = JobFiles(state)
+            self.set_lifetime(lifetime)
+            cleared = reuse.clear(state, setup, cache)
+        commands = sum(each.is_running for each in self._sessions.values())
+        answer = {"cleared": cleared, "has_setup": bool(state.last_setup), "commands": commands}
+        return {"is_taken": True, **answer}, b""
 
     def dismiss(self) -> Answer:
         """Have the pod delete itself now, for a launcher whose key no longer works."""
@@ -183,6 +188,7 @@ class Verbs:
     ) -> Answer:
         state, wanted = self._state, JobOrder(**job)
         if session not in self._sessions:
+            self._late_writes.prepare()
             if state.kept_until:
                 wanted = wanted._replace(env={**self._workflow.variables, **wanted.env})
             self._sessions[session] = Session(
@@ -212,12 +218,8 @@ class Verbs:
         return _DONE
 
     def describe(self, path: str) -> Answer:
-        return describe(path, self._state.job_folder), b""
-
-    def unpack_copy(self, name: str, digest: str, folder: str) -> Answer:
-        is_done = self._copying.unpack(name, digest, folder)
-        self._late_writes.expect()  # as for a command, only after the last write
-        return {"is_done": is_done}, b""
+        self._late_writes.prepare()
+        return serving.describe(path, self._state.job_folder), b""
 
     def tunnel_open(self, tunnel: str, port: int) -> Answer:
         self._tunnels.open(tunnel, port)
@@ -234,6 +236,31 @@ class Verbs:
         self._tunnels.close(tunnel)
         return _DONE
 
+    def _list_a_tree(self, tree: str) -> Listing:
+        """Return the versions that a tree has, with those that it has no need of."""
+        state, opened = self._state, self._trees.renew(tree)
+        versions = {name: entry.version for name, entry in opened.list().items()}
+        if tree == PROJECT:  # what a setup that still holds has made of a file stays
+            versions = {**dict.fromkeys(opened.names(), ""), **versions}
+            names = (below(path, state.job_folder) for path in reuse.written_by_setup(state))
+            versions.update((n, opened.version_given(n)) for n in names if n in versions)
+        elif tree == RESTORED and (manifest := restoring.manifest_of(state)):
+            lacking = {entry.version for entry in restoring.wanted(state, manifest)}
+            there = {entry.version for entry in manifest.entries} - lacking
+            versions.update((stored_name(version), version) for version in there)
+        return Listing([Entry(name, version=version) for name, version in versions.items()])
+
+    def _list_the_results(self, any_size: bool, as_is: bool) -> Listing:
+        mark = self._late_writes.mark()
+        listing = self._workflow.files.final(any_size=any_size, as_is=as_is)
+        self._last_final = (mark, digest_of(listing))
+        return listing
+
+    def _move_to_volume(self) -> Listing:
+        if baseline.exists(self._state):
+            self._workflow.files.move_to_volume()
+        return Listing()
+
     def _status(self) -> Status:
         state, transfers = self._state, self._workflow.transfers
         return Status(
@@ -243,12 +270,13 @@ class Verbs:
             ending=state.ending,
             exit_code=state.exit_code,
             holds_results=state.holds_results,
+            has_run_here=baseline.exists(state),
+            sessions=sum(each.is_open for each in list(self._sessions.values())),
             output_size=self._output.size,
             clock=clock.now(),
             job_age=_age(state.job_started),
             stop_age=_age(state.stopped),
             downloaded=traffic().received - self._received_before,
-            verbs=_LATER_VERBS,
             first_gate=state.first_gate,
             second_gate=state.second_gate,
             last_gate=state.last_gate,
@@ -258,7 +286,6 @@ class Verbs:
             left_running=state.left_running,
             installed=state.installed,
             usage=state.usage,
-            taken_by=state.taken_by,
             transfer=transfers.status()._asdict() if transfers.order else None,
             delivered=state.delivered,
         )

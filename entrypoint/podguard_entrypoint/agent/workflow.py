@@ -1,4 +1,4 @@
-"""The agent's work: gate, unpack, set up, gate again, run."""
+"""The agent's work: gate, set up, gate again, restore, run."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping
 
 from .. import storage
 from ..facts import Rental
@@ -16,22 +16,22 @@ from ..probes import pythons, resources
 from ..probes.process_use import Family
 from . import (
     after_exit,
+    baseline,
+    caches,
     clock,
     debian_packages,
     environment,
     gating,
     installing,
-    leftovers,
     protocol,
-    results,
+    restoring,
     reuse,
     stacks,
-    unpacking,
 )
 from .buckets import fetching
 from .buckets.transfers import TransferError, Transfers, UnwantedError
-from .interrupted_saves import SaveTracker
 from .output import Output
+from .places import Places, statuses_under
 from .process import Process
 from .protocol import (
     FINISHED_MARKER,
@@ -45,6 +45,7 @@ from .protocol import (
     PodSettings,
 )
 from .sampling import Sampler
+from .snapshots import JobFiles
 from .state import AgentState
 from .system_log import tell_provider
 
@@ -60,7 +61,7 @@ class Workflow:
         self._process: Process | None = None
         self._family: Family | None = None
         self._gate: gating.Gate | None = None
-        self._saves: SaveTracker | None = None
+        self.files = JobFiles(state)
         self._may_run = False
         self._fingerprints: Fingerprints | None = None
 
@@ -73,8 +74,8 @@ class Workflow:
         self,
         job: JobOrder,
         plan: PodSettings,
-        downloads: Mapping[str, Any] | None = None,
-        fingerprints: Fingerprints | None = None,
+        downloads: Mapping[str, Any] | None,
+        fingerprints: Fingerprints | None,
     ) -> None:
         """Take the job on and run the first gate, unless an earlier attempt finished it."""
         state = self._state
@@ -82,9 +83,10 @@ class Workflow:
             if state.phase != AgentPhase.NEW:
                 return
             self._job, self._fingerprints = job, fingerprints
-            self._may_run, self._saves = False, None
+            self._may_run = False
             expires = None if plan.lifetime is None else clock.now() + plan.lifetime
-            state.update(plan=plan, attempt=job.attempt, expires=expires, python=None)
+            state.update(plan=plan, run=job.run, attempt=job.attempt, expires=expires, python=None)
+            state.update(tool_caches=caches.named_by(environment.for_job(job, state)))
             finished = storage.load(self._state.finished_path)
             if finished and finished["attempt"] > job.superseded:
                 state.update(job_started=clock.now(), holds_results=True)
@@ -93,15 +95,13 @@ class Workflow:
                 state.update(phase=AgentPhase.GATING)
                 self._in_background(self._first_gate, job, downloads)
 
-    def prepare(
-        self, digests: Mapping[str, str], install: Install | None, outdated: Sequence[str] | None
-    ) -> None:
+    def prepare(self, install: Install | None) -> None:
         with self._state.changed:
             if self._state.phase == AgentPhase.GATED and self._job:
                 self._state.update(phase=AgentPhase.SETUP)
-                self._in_background(self._prepare_and_run, self._job, digests, install, outdated)
+                self._in_background(self._prepare_and_run, self._job, install)
 
-    def go(self, idle_timeout: float | None = None) -> None:
+    def go(self, idle_timeout: float | None) -> None:
         with self._state.changed:
             self._state.idle_timeout = idle_timeout
             self._may_run = self._state.phase == AgentPhase.READY
@@ -157,18 +157,16 @@ class Workflow:
             if self._state.ending:
                 self._end(self._state.ending)
 
-    def _prepare_and_run(
-        self,
-        job: JobOrder,
-        digests: Mapping[str, str],
-        install: Install | None,
-        outdated: Sequence[str] | None,
-    ) -> None:
+    def _prepare_and_run(self, job: JobOrder, install: Install | None) -> None:
         state = self._state
+        os.makedirs(state.job_folder, exist_ok=True)
+        state.update(has_project=True)
+        state.reserve_room()
+        caches.bring(state)
+        if self._fingerprints and (job.smoke or (not state.last_setup and (install or job.setup))):
+            reuse.before_setup(state)
         try:
-            checkpoint = fetching.checkpoint(state, self.transfers, self._output)
-            unpacking.unpack(state, self._output, digests, outdated, checkpoint)
-            state.reserve_room()
+            fetching.last_copy(state, self.transfers, self._output)
             with contextlib.closing(fetching.Inputs(state, self.transfers)) as inputs:
                 if (exit_code := self._set_up_unless_done(job, install, inputs)) == 0:
                     inputs.wait()
@@ -182,14 +180,26 @@ class Workflow:
         report = self._second_gate(job)
         if report["verdict"] == "fail":
             return self._end(Ending.REJECTED)
-        if folder := results.checkpoint_folder(state):
-            self._saves = SaveTracker(folder, state.run_folder)
-            self._saves.watch()
-        results.record_baseline(state)
+        command = [*job.command, *(job.resume_args if self._restore(job) else ())]
         with state.changed:
             state.update(phase=AgentPhase.READY)
             state.changed.wait_for(lambda: self._may_run or state.ending)
-        return self._end(Ending.FINISHED, self._execute(job, job.command, AgentPhase.RUNNING))
+        return self._end(Ending.FINISHED, self._execute(job, command, AgentPhase.RUNNING))
+
+    def _restore(self, job: JobOrder) -> bool:
+        """Give the job what its last pod left. Return whether that has a checkpoint."""
+        state = self._state
+        found, manifest = baseline.stamps_of(Places(state).scan()), restoring.manifest_of(state)
+        goes_on = baseline.exists(state) or job.resumes or (manifest and manifest.checkpoint)
+        for text in restoring.restore(state, job.resumes):
+            self._output.write(SETUP, f"podguard: {text}\n".encode())
+        baseline.record(state, found)  # only now does the volume count as having the job's files
+        if self._fingerprints:
+            reuse.note_software(state)
+        self.files = JobFiles(state)
+        if checkpoint := Places(state).checkpoint:
+            self.files.saves.watch(self.files.given.look)
+        return bool(goes_on and checkpoint and statuses_under(checkpoint))
 
     def _set_up_unless_done(
         self, job: JobOrder, install: Install | None, inputs: fetching.Inputs
@@ -201,15 +211,8 @@ class Workflow:
             return 0
         if state.has_own_container:
             debian_packages.allow_upgrades()
-        before = results.stamps(state) if fingerprint and (install or job.setup) else None
-        try:
-            if (exit_code := self._set_up(job, install, inputs)) == 0:
-                inputs.wait()
-        finally:
-            inputs.close()
-            if before is not None:
-                with contextlib.suppress(OSError):  # setup may have filled the disk
-                    leftovers.note(state, leftovers.SETUP, before, but=inputs.names())
+        if (exit_code := self._set_up(job, install, inputs)) == 0:
+            inputs.wait()
         if exit_code == 0:
             environment.choose_python(job, state, state.python)
             done = {
@@ -254,9 +257,6 @@ class Workflow:
         state = self._state
         is_full = after_exit.has_a_full_disk(state.folder, os.path.expanduser("~"))
         state.release_room()
-        if state.plan and state.plan.keep_on_failure:  # so that what `exec` writes can be told
-            with contextlib.suppress(OSError):
-                results.record_baseline(state)
         self._end(Ending.SETUP_FAILED, exit_code, disk_full=is_full)
 
     def _last_gate(self, job: JobOrder) -> None:
@@ -298,15 +298,18 @@ class Workflow:
             family = Family(process.pid, f"{after_exit.JOB_MARK}={mark}")
             self._process, self._family = process, family
         with contextlib.closing(Sampler(state, self._output, family, is_job=is_job)):
-            exit_code = process.wait()
+            exit_code, helpers = process.wait(), after_exit.helpers_of(process, mark)
+            if is_job and not exit_code:
+                after_exit.wait_for_workers(state, helpers)
         if not is_job:
             self._process = None
             process.drain()
             return exit_code
         self._record_exit(job, exit_code)
-        if self._saves:
-            self._saves.stop(job_was_killed=process.was_killed)
-        left_running = process.drain(after_exit.helpers_of(process, mark))
+        if Places(state).checkpoint:
+            self.files.saves.stop(job_was_killed=process.was_killed)
+        left_running = process.drain(helpers)
+        caches.put_away(state)
         out_of_memory = resources.memory_kills() > earlier_kills
         state.update(left_running=left_running, out_of_memory=out_of_memory)
         return exit_code

@@ -24,14 +24,15 @@ def command_of(pid: int) -> str:
     return " ".join(read_text(f"/proc/{pid}/cmdline", 1000).replace("\0", " ").split())
 
 
-def being_written() -> set[str]:
-    """Return the files that some process has open for writing."""
-    paths = set()
+def being_written() -> dict[str, bool]:
+    """Return the files that some process has open for writing, and whether only to append."""
+    paths: dict[str, bool] = {}
     for path, details in open_files(running()):
         if path.startswith("/") and not path.startswith("/dev/"):
             with contextlib.suppress(IndexError, ValueError):
-                if int(read_text(details).split("flags:")[1].split()[0], 8) & os.O_ACCMODE:
-                    paths.add(path)
+                flags = int(read_text(details).split("flags:")[1].split()[0], 8)
+                if flags & os.O_ACCMODE:
+                    paths[path] = paths.get(path, True) and bool(flags & os.O_APPEND)
     return paths
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.agent.protocol import Status
@@ -14,14 +12,11 @@ from podguard_entrypoint.agent.protocol import Status
 from ..plumbing import transport
 from ..records.lease import Lease
 from . import injection
-from .in_flight import answers_in_order
 
 _TIMEOUT = 25
 _AGENT_START = 5
 _SECONDS_A_PIECE = 4
 _SMALLEST_PIECE, _LARGEST_PIECE = 1 << 18, 2 << 20
-
-Progress = Callable[[int, int], None]
 
 
 class UnreachableError(Exception):
@@ -55,14 +50,17 @@ class Channel:
         """Return how many pieces may be in flight: one on a slow link, and eight on a fast one."""
         return self.piece_size // _SMALLEST_PIECE
 
-    def call(self, verb: str, data: bytes = b"", **fields: Any) -> tuple[dict[str, Any], bytes]:
+    def call(
+        self, verb: str, data: bytes = b"", moved: int = 0, **fields: Any
+    ) -> tuple[dict[str, Any], bytes]:
+        """`moved` is the size that the data had before it was compressed."""
         began = time.monotonic()
         try:
             answer, payload = self._exchange(verb, protocol.pack(fields, data))
         except UnreachableError:  # the link may have slowed, or a proxy may limit the size
             self.piece_size = max(_SMALLEST_PIECE, self.piece_size // 2)
             raise
-        if (moved := len(data) + len(payload)) >= self.piece_size:
+        if (moved := moved + len(payload)) >= self.piece_size:
             fitting = int(moved * _SECONDS_A_PIECE / (time.monotonic() - began))
             largest = min(self.piece_size * 2, _LARGEST_PIECE)
             self.piece_size = max(_SMALLEST_PIECE, min(fitting, largest))
@@ -79,32 +77,6 @@ class Channel:
         earlier = earlier or Status()
         fields, output = self.call("status", revision=earlier.revision, wait=wait, offset=offset)
         return protocol.updated(earlier, fields), output
-
-    def upload(self, name: str, path: Path, progress: Progress) -> str:
-        """Send what the agent lacks, reporting each piece, and return the file's SHA-256."""
-        total = path.stat().st_size
-        answer = self.call("upload", name=name, offset=0)[0]
-        at_once = self.pieces_at_once if answer.get("takes_several") else lambda: 1
-
-        def send(piece: tuple[int, bytes]) -> int:
-            return int(self.call("upload", piece[1], name=name, offset=piece[0])[0]["size"])
-
-        arrived = answer["size"]
-        with path.open("rb") as file:
-            while arrived < total:
-                pieces = self._pieces_of(file, arrived)
-                for (offset, piece), arrived in answers_in_order(send, pieces, at_once):
-                    progress(arrived, total)
-                    if arrived < offset + len(piece):  # the agent tired of waiting for the last
-                        break
-            file.seek(0)
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    def _pieces_of(self, file: BinaryIO, offset: int) -> Iterator[tuple[int, bytes]]:
-        file.seek(offset)
-        while piece := file.read(self.piece_size):
-            yield offset, piece
-            offset += len(piece)
 
     def _exchange(self, verb: str, message: bytes) -> tuple[dict[str, Any], bytes]:
         response = self._post(verb, message)

@@ -71,7 +71,7 @@ def authorization(secret: str) -> str:
 def agent_at(path: Path) -> bytes:
     """Return the agent's zip file from this path, where it is built on first use.
 
-    So a run keeps the agent that it began with, even if podguard is upgraded meanwhile.
+    So all pods of a run get the same agent, even if podguard is upgraded meanwhile.
     """
     if not path.exists():
         path.with_suffix(".new").write_bytes(archive.build())

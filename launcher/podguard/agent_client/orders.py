@@ -42,6 +42,8 @@ def job_of(run: Run, attempt: Attempt) -> protocol.JobOrder:
         gpus=spec.terms.gpu_count,
         vram_gb=attempt.lease.offer.vram_gb,
         superseded=max(moved, default=0),
+        resume_args=task.resume_args,
+        resumes=spec.resumes_from,
     )
 
 
@@ -56,15 +58,18 @@ def plan_of(run: Run, affordable_seconds: float | None) -> protocol.PodSettings:
         lasting_volume=spec.terms.volume is not None,
         collect=spec.results.collect,
         checkpoint_dir=spec.results.checkpoint_dir,
+        cache=spec.results.cache,
+        project=protocol.checksum(ascii(spec.project).encode()),
     )
 
 
 def configuration(run: Run, attempt: Attempt, affordable_seconds: float | None) -> dict[str, Any]:
-    """Return the fields of `configure`. A run with an older agent has only the first two."""
-    job, plan, task = job_of(run, attempt), plan_of(run, affordable_seconds), run.spec.task
-    fields = {"job": job._asdict(), "plan": plan._asdict()}
-    if task.sources and not attempt.lease.taken_from:
-        fields["downloads"] = {"sources": task.sources, "floor": run.spec.terms.min_download * 1e6}
-    if task.fingerprints:
-        fields["fingerprints"] = task.fingerprints
-    return fields
+    """Return the fields of `configure`."""
+    task, floor = run.spec.task, run.spec.terms.min_download * 1e6
+    is_measured = task.sources and not attempt.lease.taken_from
+    return {
+        "job": job_of(run, attempt)._asdict(),
+        "plan": plan_of(run, affordable_seconds)._asdict(),
+        "downloads": {"sources": task.sources, "floor": floor} if is_measured else None,
+        "fingerprints": task.fingerprints,
+    }

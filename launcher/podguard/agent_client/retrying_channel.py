@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from podguard_entrypoint.errors import PodguardError, UsageError
+from podguard_entrypoint.errors import PodguardError
 
 from ..exit_codes import EXIT_NO_POD
 from .channel import Channel, UnreachableError
@@ -20,18 +20,14 @@ class PodGoneError(PodguardError):
 class RetryingChannel(Channel):
     """Repeats a call for a while, and then raises PodGoneError."""
 
-    def call(self, verb: str, data: bytes = b"", **fields: Any) -> tuple[dict[str, Any], bytes]:
+    def call(
+        self, verb: str, data: bytes = b"", moved: int = 0, **fields: Any
+    ) -> tuple[dict[str, Any], bytes]:
         deadline = time.monotonic() + _TIMEOUT
         while True:
             try:
-                return super().call(verb, data, **fields)
+                return super().call(verb, data, moved, **fields)
             except UnreachableError as error:
                 if time.monotonic() > deadline:
                     raise PodGoneError(f"the pod does not answer: {error}") from None
                 time.sleep(0.5)
-
-    def require(self, verb: str) -> None:
-        if verb not in self.status().verbs:
-            raise UsageError(
-                "an earlier release of podguard began this run; only `exec` reaches it"
-            )

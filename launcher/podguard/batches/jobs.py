@@ -3,35 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from podguard_entrypoint.agent.protocol import Fingerprints
+from podguard_entrypoint.files.local import link_or_copy
 
 from ..project import fingerprints
 from ..project.placeholders import fill
-from ..project.selection import Selection
-from ..project.snapshot import WHOLE, Snapshot
+from ..project.snapshot import Snapshot
 from ..records.batch import Batch
 from ..records.run import AGENT_FILE, LIBRARY_FILE, Run
 from ..records.spec import JobOfBatch, Spec
 
-_AGAIN = "again"
-
-
-def prepare_snapshot(batch: Batch, selection: Selection) -> None:
-    """Make the batch's snapshot serve both a new pod and one that has run another of its jobs."""
-    first = Snapshot(batch.folder)
-    first.whole()
-    (batch.folder / _AGAIN).mkdir()
-    Snapshot(batch.folder / _AGAIN).take(selection, first)
-
 
 def remove_files(batch: Batch) -> None:
     Snapshot(batch.folder).remove()
-    shutil.rmtree(batch.folder / _AGAIN, ignore_errors=True)
     for path in _programs(batch):
         with contextlib.suppress(OSError):
             path.unlink()
@@ -60,10 +48,9 @@ def run_of(batch: Batch, job: JobOfBatch, now: float, hand_over: float) -> Run:
 
 
 def give_files(batch: Batch, run: Run) -> None:
-    own = Snapshot(batch.folder if run.spec.takes_from else batch.folder / _AGAIN)
-    sources = {path.name: path for path in (*own.files(), *_programs(batch))}
-    for name, source in (sources | {WHOLE: Snapshot(batch.folder).whole()}).items():
-        _link(source, run.folder / name)
+    for source in (*Snapshot(batch.folder).files(), *_programs(batch)):
+        (run.folder / source.name).unlink(missing_ok=True)
+        link_or_copy(str(source), str(run.folder / source.name))
 
 
 def _spec_of(batch: Batch, job: JobOfBatch, hand_over: float) -> Spec:
@@ -98,11 +85,3 @@ def _programs(batch: Batch) -> list[Path]:
     """Return the agent and any library that the batch began with."""
     names = (AGENT_FILE, LIBRARY_FILE) if batch.spec.buckets else (AGENT_FILE,)
     return [batch.folder / name for name in names]
-
-
-def _link(source: Path, target: Path) -> None:
-    target.unlink(missing_ok=True)
-    try:
-        target.hardlink_to(source)
-    except OSError:  # this disk has no links
-        shutil.copyfile(source, target)

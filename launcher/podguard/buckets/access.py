@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from podguard_entrypoint.agent.buckets.orders import Access
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.answers import Access
 
 from ..plumbing import text
 from ..providers import keys

@@ -11,16 +11,17 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from podguard_entrypoint.agent.buckets import manifests, sources
-from podguard_entrypoint.agent.buckets.answers import BucketError, Object
+from podguard_entrypoint.agent.buckets import sources
 from podguard_entrypoint.agent.buckets.orders import InputSource
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.answers import BucketError, Object
+from podguard_entrypoint.files.result_store import DamagedCopyError
 
 from ..records.spec import BucketKeys, Buckets, Input
 from . import access, library, stores
 
 if TYPE_CHECKING:
-    from podguard_entrypoint.agent.buckets.s3 import S3Client
+    from podguard_entrypoint.files.s3 import S3Client
 
 
 @dataclass
@@ -54,9 +55,10 @@ def prove(
             proven.warnings += _write(store, output)
     proven.buckets = replace(proven.buckets, inputs=tuple(found))
     with _failing_as(f"the checkpoint in {checkpoint_from} cannot be read", keys):
-        if checkpoint_from and (manifest := manifests.latest(store, checkpoint_from)):
-            manifests.check_whole(store, checkpoint_from, manifest)
-            size = sum(file.get("size", 0) for file in manifest["files"])
+        earlier = stores.results_in(checkpoint_from, keys) if checkpoint_from else None
+        if earlier and (manifest := earlier.best()) and manifest.is_whole:
+            earlier.check(manifest)
+            size = sum(entry.size for entry in manifest.entries)
             proven.buckets = replace(
                 proven.buckets, checkpoint_from=checkpoint_from, checkpoint_size=size
             )
@@ -134,6 +136,8 @@ def _write(store: S3Client, output: str) -> Iterator[str]:
 def _failing_as(what: str, keys: BucketKeys) -> Iterator[None]:
     try:
         yield
+    except DamagedCopyError as error:
+        raise UsageError(f"{what}: {error}") from None
     except BucketError as error:
         origin = f"the keys of {access.origin_of(keys)}" if keys.access["key"] else "no AWS keys"
         endpoint = keys.access["endpoint"]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from podguard_entrypoint.agent.buckets.answers import BucketError
-from podguard_entrypoint.agent.buckets.orders import Access, timeout_for
+from podguard_entrypoint.agent.buckets.orders import timeout_for
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.answers import Access, BucketError
+from podguard_entrypoint.files.bucket import BucketTree
+from podguard_entrypoint.files.result_store import ResultStore
 
 from ..plumbing.clock import Timeouts
 from ..records.spec import BucketKeys
 from . import access
 
 if TYPE_CHECKING:
-    from podguard_entrypoint.agent.buckets.s3 import S3Client
+    from podguard_entrypoint.files.s3 import S3Client
 
 _USUAL = Timeouts()
 
@@ -26,6 +28,10 @@ def connect(keys: BucketKeys, timeouts: Timeouts = _USUAL) -> S3Client:
         installing.make_importable()
     except UsageError as error:
         raise BucketError(str(error)) from None
-    from podguard_entrypoint.agent.buckets.s3 import S3Client
+    from podguard_entrypoint.files.s3 import S3Client
 
     return S3Client(Access(**access.renewed(keys).access), timeout_for(timeouts.bucket))
+
+
+def results_in(url: str, keys: BucketKeys, timeouts: Timeouts = _USUAL) -> ResultStore[BucketTree]:
+    return ResultStore(BucketTree(connect(keys, timeouts), url))

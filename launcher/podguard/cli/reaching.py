@@ -66,6 +66,8 @@ def cp(source: str, target: str) -> int:
     finally:
         view.close()
     view.note(f"Copied {counted(copied.files, 'file')} ({size(copied.size)}) to {copied.place}.")
+    for name, held in copied.renamed:
+        view.note(f"This disk cannot hold the name {name!r}, so that is {held!r}.")
     return 0
 
 
@@ -81,7 +83,6 @@ def port(run_id: str, ports: str) -> int:
     store = Store()
     run = store.find(run_id, for_its_pod=True)
     channel = service.agent_of(run)
-    channel.require("tunnel_open")
 
     def tell_of_refusal() -> None:
         print(f"podguard: nothing in the pod answers on port {remote}.", file=sys.stderr)

@@ -164,7 +164,16 @@ pod_and_job: _Decorator = combined(
             default="outputs",
             metavar="DIR",
         ),
-        setting("--checkpoint-dir", "Carry this folder over to the next pod.", metavar="PATH"),
+        setting(
+            "--cache",
+            "The job can make this again; leave it in the pod.",
+            multiple=True,
+            metavar="PATH",
+        ),
+        setting(
+            "--checkpoint-dir", "The folder or file that the job resumes from.", metavar="PATH"
+        ),
+        setting("--resume-args", "Add these when a checkpoint was restored.", metavar="ARGS"),
         setting("--restartable", "The job may start over if its pod is lost.", is_flag=True),
         setting("--report", "Write the run's report here, as JSON.", metavar="FILE"),
         setting("--notify", "Post the report here: Slack, Discord or any webhook.", type=URL),

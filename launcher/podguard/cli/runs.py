@@ -93,10 +93,11 @@ def logs(run_id: str, follow: bool, tail: int | None) -> int:
 def attach(run_id: str, as_json: bool) -> int:
     """Watch a run or batch from where its output stopped, and collect its results.
 
-    A stopped pod is started again for that. As in `run`, Ctrl-C cancels the job.
+    A stopped pod is started again for that. Ctrl-C stops watching, and leaves the job alone.
     """
     store = Store()
-    return watch(store, following.reopen(store, store.find_run_or_batch(run_id)), as_json=as_json)
+    work = following.reopen(store, store.find_run_or_batch(run_id))
+    return watch(store, work, as_json=as_json, only_watches=True)
 
 
 @click.command()

@@ -37,12 +37,20 @@ def watch(
     as_json: bool,
     detach: bool = False,
     notes: Sequence[str] = (),
+    only_watches: bool = False,
 ) -> int:
+    """With `only_watches`, Ctrl-C leaves the run alone."""
     received: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGTERM,) if only_watches else (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda n, _: received.append(n))
     try:
         return _watch(store, run, received, as_json=as_json, detach=detach, notes=notes)
+    except KeyboardInterrupt:
+        again = (
+            f"`podguard attach {run.id}` watches it again, and `podguard cancel {run.id}` ends it"
+        )
+        print(f"podguard: stopped watching, and the run goes on. {again}.", file=sys.stderr)
+        return 128 + signal.SIGINT
     except StoreError as error:
         if received:
             raise without_store.cancel(error, run.id, discard=False) from None

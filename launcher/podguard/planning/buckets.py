@@ -8,8 +8,8 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 from podguard_entrypoint import durations
-from podguard_entrypoint.agent.listing import folders_of, is_within
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.tree import folders_of, is_within
 
 from .. import providers
 from ..plumbing.transport import is_loopback

@@ -144,7 +144,6 @@ def make_plan(asked: PlanInput, store: Store) -> Plan:
         digests = fingerprints_of(
             job,
             task,
-            asked.results.checkpoint_dir,
             may_swap_torch=asked.may_swap_torch,
             fetched=[each.digest for each in read],
         )

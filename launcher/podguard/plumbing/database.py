@@ -13,6 +13,8 @@ from podguard_entrypoint.errors import UsageError
 from . import locks, room
 
 T = TypeVar("T")
+Migrate = Callable[[sqlite3.Connection, int], int]
+"""Takes a database from a version as far as it can, and returns the version that it reached."""
 Statement = tuple[str, Sequence[Any]]
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
@@ -28,10 +30,10 @@ class StoreError(UsageError):
 class Database:
     """A SQLite file whose failures are StoreErrors. The first on a full disk frees the reserve."""
 
-    def __init__(self, path: Path, migrations: Sequence[str], *, durable: bool = True) -> None:
-        """Open a database, and run those of its migrations that it has not had yet."""
+    def __init__(self, path: Path, version: int, migrate: Migrate, *, durable: bool = True) -> None:
+        """Open a database, and migrate it in one transaction if it is older than this version."""
         self.path = path
-        self._connection = self._guarded(lambda: _connect(path, migrations, durable))
+        self._connection = self._guarded(lambda: _connect(path, version, migrate, durable))
 
     def execute(self, query: str, *values: Any) -> list[Any]:
         return self._guarded(lambda: self._connection.execute(query, values).fetchall())
@@ -76,7 +78,18 @@ class Database:
             raise StoreError(f"cannot use {self.path}: {error}") from None
 
 
-def _connect(path: Path, migrations: Sequence[str], durable: bool) -> sqlite3.Connection:
+def creating(script: str) -> Migrate:
+    """Return the migration of a database that has had only its first version."""
+
+    def migrate(database: sqlite3.Connection, _: int) -> int:
+        for statement in script.split(";"):
+            database.execute(statement)
+        return 1
+
+    return migrate
+
+
+def _connect(path: Path, latest: int, migrate: Migrate, durable: bool) -> sqlite3.Connection:
     # Switching to WAL does not wait for other connections as statements do.
     with locks.held(path.with_suffix(".lock")):
         if not path.exists():
@@ -87,8 +100,11 @@ def _connect(path: Path, migrations: Sequence[str], durable: bool) -> sqlite3.Co
         database.execute("PRAGMA secure_delete = ON")
         database.execute("PRAGMA wal_autocheckpoint = 100")  # the log must fit into the reserve
         (version,) = database.execute("PRAGMA user_version").fetchone()
-        for number, script in enumerate(migrations[version:], version + 1):
-            database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
-    if version > len(migrations):
+        if version < latest:
+            with database:
+                database.execute("BEGIN IMMEDIATE")
+                if (reached := migrate(database, version)) != version:
+                    database.execute(f"PRAGMA user_version = {reached}")
+    if version > latest:
         raise UsageError(f"{path} was written by a newer podguard; upgrade this one")
     return database

@@ -1,17 +1,15 @@
 """Dataclasses as JSON documents, for what is stored.
 
 A missing key takes the field's default and an unknown one is passed over, so adding a field with
-a default needs no migration. A renamed field names the key that it is stored under in its metadata.
+a default needs no migration.
 """
 
 from __future__ import annotations
 
 import json
-from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 import cattrs
-from cattrs import gen
 
 T = TypeVar("T")
 Document = dict[str, Any]
@@ -24,19 +22,9 @@ def _as_stored(value: Any, kind: Any) -> Any:
     return value if kind in _PLAIN else kind(value)
 
 
-def _keys(kind: type) -> dict[str, Any]:
-    return {f.name: gen.override(rename=f.metadata["key"]) for f in fields(kind) if f.metadata}
-
-
 _converter = cattrs.Converter(detailed_validation=False)
 for _kind in _PLAIN:
     _converter.register_structure_hook(_kind, _as_stored)
-_converter.register_structure_hook_factory(
-    is_dataclass, lambda kind: gen.make_dict_structure_fn(kind, _converter, **_keys(kind))
-)
-_converter.register_unstructure_hook_factory(
-    is_dataclass, lambda kind: gen.make_dict_unstructure_fn(kind, _converter, **_keys(kind))
-)
 
 
 def to_document(value: Any) -> Document:

@@ -8,19 +8,17 @@ import json
 import os
 import posixpath
 import re
-import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from podguard_entrypoint.agent.listing import is_within
 from podguard_entrypoint.agent.protocol import Fingerprints
+from podguard_entrypoint.files.tree import is_within
 
 from ..records.batch import Variations
 from ..records.spec import Task
 from . import placeholders
-from .code import read_code
-from .entry import CommandEntry, entry_of
+from .entry import entry_of
 from .job import Job
 
 _FOR_BUILDS = re.compile(
@@ -40,13 +38,13 @@ _COPIED_BY_UV = re.compile(
 )
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _QUOTED = re.compile(r"""["']([\w./ -]+)["']""")
+_MAY_READ_ANYTHING = r"[$`]|\bcd\b|(?<!-e) \./?([\s;]|$)"
 _LARGEST_READ = 1 << 20
 
 
 def fingerprints_of(
     job: Job,
     task: Task,
-    checkpoint_dir: str | None,
     *,
     may_swap_torch: bool,
     fetched: Sequence[str] = (),
@@ -56,12 +54,11 @@ def fingerprints_of(
     `fetched` has a digest for each input from a bucket that setup may read.
     """
     inputs = _inputs_of_setup(job, task)
-    is_cleared = checkpoint_dir and checkpoint_dir in (task.setup or "")
     # The rest of the order follows from these, or changes with the index and what is known.
     asked = {key: task.install.get(key) for key in ("arguments", "lock", "without_uv", "python")}
     if asked["python"]:
         asked["from_the_image"] = task.install["instead_of_the_images"]
-    of_setup = (asked, task.setup, task.python, may_swap_torch, is_cleared and secrets.token_hex())
+    of_setup = (asked, task.setup, task.python, may_swap_torch)
     made_here = {n: text for n, text in job.selection.generated.items() if not n.endswith(".ipynb")}
     setup = _digest(of_setup, made_here, fetched, inputs.contents(), inputs.variables())
     inputs.follow(" ".join((task.command[0], *task.require)))
@@ -108,9 +105,12 @@ def for_other_values(
 
 
 def _inputs_of_setup(job: Job, task: Task) -> _Inputs:
+    """Return what setup may read. Only pip and plain commands such as `wget` can be followed."""
     inputs = _Inputs(job)
     inputs.follow(f"install {' '.join(task.install.get('arguments', ()))}")
     inputs.follow(task.setup or "")
+    if job.unknown_installer or re.search(_MAY_READ_ANYTHING, task.setup or ""):
+        inputs.add_folder(".")
     if task.install or task.setup:
         inputs.add(filter(_FOR_BUILDS.search, job.selection.stamps))
     return inputs
@@ -130,12 +130,6 @@ class _Inputs:
         """Add the files and folders that commands name, but not a package installed as editable."""
         self._texts.append(text)
         for line in _COMMENT.sub("", text).split("\n"):
-            if re.search(r"\bsetup\.py +(install|bdist)", line):
-                self.add_folder(".")
-            if re.search(r"\bmake\b", line) and "Makefile" in self._job.selection.stamps:
-                self._follow_once("Makefile")
-            for module in re.findall(r"(?<!\S)-m +([\w.]+)", line):
-                self.add(self._read_by(CommandEntry(module=module)))
             copies_it = re.search(r"install|build|pip|^\s*\.(\[|\s*$)", line)
             quoted = (("", word) for word in _QUOTED.findall(line))
             for option, word in (*_WORD.findall(line), *quoted):
@@ -163,7 +157,11 @@ class _Inputs:
     def variables(self) -> dict[str, str]:
         text = "\n".join(self._texts)
         env = self._job.task.env
-        return {name: env[name] for name in env if _FOR_TOOLS.match(name) or name in text}
+        return {
+            name: env[name]
+            for name in env
+            if self._job.task.setup or _FOR_TOOLS.match(name) or name in text
+        }
 
     def _follow_once(self, name: str) -> None:
         if name not in self._followed:
@@ -175,8 +173,7 @@ class _Inputs:
         if "*" in name or "?" in name:
             self.add(fnmatch.filter(selection.stamps, name) if name.strip("*?") else ())
         elif name in selection.stamps:
-            is_a_script = name.endswith(".py") and name not in self._names
-            self.add([name, *(self._read_by(CommandEntry(name)) if is_a_script else ())])
+            self.add([name])
         else:
             self.add_folder(name)
 
@@ -189,14 +186,6 @@ class _Inputs:
     def add_folder(self, name: str) -> None:
         if not name.startswith(("/", "..")) and os.path.isdir(self._job.selection.root / name):
             self._whole_folders.add(name)
-
-    def _read_by(self, entry: CommandEntry) -> set[str]:
-        """Return the modules that a Python program imports, and the files that they name."""
-        code = read_code(entry, self._job.selection.root)
-        self._texts += code.source.texts.values()
-        quoted = (name for text in code.source.texts.values() for name in _QUOTED.findall(text))
-        names = {*map(code.name_of, code.source.texts), *map(posixpath.normpath, quoted)}
-        return names & self._job.selection.stamps.keys()
 
     def _text(self, name: str) -> str:
         path = self._job.selection.path_of(name)

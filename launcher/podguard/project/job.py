@@ -18,7 +18,7 @@ from ..providers import keys
 from ..records.spec import Task
 from ..requirements import shell
 from ..requirements.steps import InstallStep
-from . import git_version, notebooks, packing, setup, variables
+from . import git_version, notebooks, setup, variables
 from .code import Code, read_code
 from .entry import CommandEntry, entry_of
 from .selection import Selection, select
@@ -45,6 +45,7 @@ class JobOptions:
     python: str | None = None
     require: tuple[str, ...] = ()
     smoke: str | None = None
+    resume_args: tuple[str, ...] = ()
     may_swap_torch: bool = False
     fetched: Collection[str] = ()
     """The files that the pod gets from a bucket, in place of any that the project has."""
@@ -133,7 +134,7 @@ def assemble(
     command = (*interpreter, *options.arguments)
     env = variables.gather(env_files, options.env)
     own = _own_setup(options)
-    texts = (*command, own or "", options.smoke or "")
+    texts = (*command, *options.resume_args, own or "", options.smoke or "")
     warnings = [*selection.warnings, *_withhold_keys(selection, checked, env, script, texts)]
     code = read_code(CommandEntry(script, is_sure=True) if script else entry_of(command), root)
     needs = needs_of(code.source) if code.source.texts else Needs()
@@ -159,6 +160,7 @@ def assemble(
         python=options.python,
         require=options.require,
         smoke=options.smoke,
+        resume_args=options.resume_args,
         runs_images_torch=command[0] in ("python", "python3", "torchrun")
         and needs.torch
         and not (needs.only_assumes_torch and needs.imports)
@@ -263,7 +265,7 @@ def _withhold_keys(
     """Take account keys out of the job, by their value and not by their name."""
     known = keys.all_known()
     new = (name for name, stamp in selection.stamps.items() if checked.get(name) != stamp)
-    files = packing.holding_a_key({name: selection.files[name] for name in new}, known)
+    files = keys.files_with_one({name: selection.files[name] for name in new})
     if script in files or keys.is_among(texts):
         raise UsageError("the script or command holds your account key, which must not enter a pod")
     names = [name for name, value in env.items() if any(key in value for key in known)]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from podguard_entrypoint.agent.listing import CACHES, is_environment
+from podguard_entrypoint.agent.places import is_environment
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import NOTHING
 
@@ -23,6 +23,10 @@ from .ignores import Ignores
 
 MAX_BYTES = 5 * 10**9
 MAX_FILES = 100_000
+_OF_TOOLS = frozenset(
+    {"__pycache__", ".cache", ".git", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".triton"}
+    | {".ipynb_checkpoints", "node_modules"}
+)
 _LEADS_OUT = "The link {} leads out of the project; see --include."
 _COARSEST_TICK = 3
 _LARGE = 10 * 10**6
@@ -131,7 +135,7 @@ class _Walker:
             self.selection.files[prefix.rstrip("/")] = str(path)
             self._note_folders_above(prefix.rstrip("/"))
         for child in children:
-            if child.name not in CACHES and child.path not in self._never:
+            if child.name not in _OF_TOOLS and child.path not in self._never:
                 self._visit(child, prefix + child.name, ignores)
 
     def _visit(self, entry: os.DirEntry[str], name: str, ignores: Ignores | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from podguard_entrypoint.errors import UsageError
 
@@ -45,3 +45,22 @@ def is_among(texts: Iterable[str]) -> bool:
 def _from_environment(source: KeySource) -> Iterator[str]:
     if key := os.environ.get(source.variable, "").strip():
         yield key
+
+
+def files_with_one(files: Mapping[str, str]) -> list[str]:
+    """Return the names of those of the paths whose files hold an account key."""
+    needles = [key.encode(encoding) for key in all_known() for encoding in ("utf-8", "utf-16-le")]
+    return [name for name, path in files.items() if needles and _holds(path, needles)]
+
+
+def _holds(path: str, needles: list[bytes]) -> bool:
+    overlap, window = max(map(len, needles)), b""
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                window = window[-overlap:] + block
+                if any(needle in window for needle in needles):
+                    return True
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    return False

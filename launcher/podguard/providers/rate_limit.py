@@ -8,15 +8,13 @@ from functools import cached_property
 
 from ..plumbing import home
 from ..plumbing.clock import Clock
-from ..plumbing.database import Database, StoreError
+from ..plumbing.database import Database, StoreError, creating
 from .errors import OutageError
 
-_MIGRATIONS = (
-    """CREATE TABLE calls (bucket TEXT, at REAL);
+_TABLES = """CREATE TABLE calls (bucket TEXT, at REAL);
        CREATE INDEX calls_by_time ON calls (bucket, at);
        CREATE TABLE quotas (bucket TEXT, seconds REAL, calls INT, PRIMARY KEY (bucket, seconds));
-       CREATE TABLE pauses (bucket TEXT, share REAL, until REAL, PRIMARY KEY (bucket, share))""",
-)
+       CREATE TABLE pauses (bucket TEXT, share REAL, until REAL, PRIMARY KEY (bucket, share))"""
 _CLOCK_SLACK = 1.02
 _CLOCK_SET_BACK = 5
 """Calls that lie so many seconds ahead show that the clock was set back, and hold up nothing."""
@@ -70,7 +68,7 @@ class RateLimit:
 
     @cached_property
     def _db(self) -> Database:
-        return Database(home.home() / "rates.db", _MIGRATIONS, durable=False)
+        return Database(home.home() / "rates.db", 1, creating(_TABLES), durable=False)
 
     def _take(self, priority: Priority) -> float:
         """Count a call and return 0, or return how long to wait before asking again."""

@@ -57,6 +57,8 @@ class Batch:
     ended: float | None = None
     announced: Conclusion | None = None
     warnings: list[str] = field(default_factory=list)
+    release: str | None = None
+    """Set while the batch is unfinished work of this earlier release."""
 
     @property
     def folder(self) -> Path:

@@ -22,7 +22,7 @@ class LeaseState(StrEnum):
     """Its GPU no longer bills, and its disk is kept."""
     STARTING = "starting"
     KEPT = "kept"
-    """It waits for another run, holds no results, and deletes itself at a deadline."""
+    """It waits for another run, and ends itself at a deadline."""
     PASSED_ON = "passed-on"
     """Another run has taken the pod, under a lease of its own."""
     DELETING = "deleting"
@@ -39,7 +39,7 @@ MOVES = {
         LeaseState.KEPT,
         LeaseState.DELETING,
     },
-    LeaseState.KEPT: {LeaseState.PASSED_ON, LeaseState.GONE},
+    LeaseState.KEPT: {LeaseState.READY, LeaseState.PASSED_ON, LeaseState.GONE},
     LeaseState.PASSED_ON: set(),
     LeaseState.STOPPING: {LeaseState.STOPPED, LeaseState.DELETING},
     LeaseState.STOPPED: {LeaseState.STARTING, LeaseState.DELETING},
@@ -112,6 +112,8 @@ class Lease:
     """Whether its provider has not answered once since, so that the pod may well be billing."""
     kept_since: float | None = None
     kept_until: float | None = None
+    was_entered: bool = False
+    """Whether `exec` or `cp` may have written to the kept pod since it was last collected."""
     taken_from: str | None = None
     """The run that had kept the pod, if it was not rented anew."""
 
@@ -148,6 +150,7 @@ class Lease:
             starts_left=1,
             kept_since=None,
             kept_until=None,
+            was_entered=False,
             taken_from=self.holder,
         )
         self.move(LeaseState.PASSED_ON)

@@ -46,6 +46,10 @@ class Run:
     """How the next run could cost less."""
     left_behind: dict[str, int] = field(default_factory=dict)
     """The bytes of what the job made and was deleted with its pod, by path."""
+    caches: dict[str, int] = field(default_factory=dict)
+    """The bytes of each cache that stayed in the pod."""
+    release: str | None = None
+    """Set while the run is unfinished work of this earlier release."""
     share: float | None = None
     """The dollars of its batch's budget that may go on this run's booting and running."""
 

@@ -28,12 +28,12 @@ def remove(run_id: str) -> None:
 
 
 def ids() -> list[str]:
-    return [path.stem for path in (home.home() / "unfinished").glob("*.json")]
+    return [path.stem for path in (home.home() / "open-runs").glob("*.json")]
 
 
 def load(prefix: str = "") -> list[Run]:
     runs = []
-    for path in sorted((home.home() / "unfinished").glob("*.json")):
+    for path in sorted((home.home() / "open-runs").glob("*.json")):
         with contextlib.suppress(OSError, ValueError):
             runs += [documents.loads(Run, path.read_text())] if path.name.startswith(prefix) else []
     return runs
@@ -47,10 +47,10 @@ def note_cancel(run_id: str, *, discard: bool) -> None:
 
 def noted_cancel(run_id: str) -> tuple[int, bool] | None:
     """Return the signal of such a cancellation, and whether it gave up the results."""
-    folder = home.home() / "unfinished"
+    folder = home.home() / "open-runs"
     discard = (folder / f"{run_id}.discard").exists()
     return (signal.SIGTERM, discard) if discard or (folder / f"{run_id}.cancel").exists() else None
 
 
 def _folder() -> Path:
-    return home.folder("unfinished")
+    return home.folder("open-runs")

@@ -108,6 +108,7 @@ class Task:
     python: str | None = None
     require: tuple[str, ...] = ()
     smoke: str | None = None
+    resume_args: tuple[str, ...] = ()
     runs_images_torch: bool = False
     """Whether the first gate, which sees neither project nor setup, speaks for the job."""
     install: dict[str, Any] = field(default_factory=dict)
@@ -127,6 +128,7 @@ class ResultOptions:
     """Each run's results go into a folder of their own below this."""
     collect: tuple[str, ...] = ()
     checkpoint_dir: str | None = None
+    cache: tuple[str, ...] = ()
     restartable: bool = False
     report: str | None = None
     notify: str | None = None
@@ -222,7 +224,7 @@ class JobOfBatch:
 class Spec:
     endpoint: Endpoint
     terms: Terms
-    gpu_filter: GpuFilter = field(metadata={"key": "wish"})
+    gpu_filter: GpuFilter
     software: ExpectedSoftware
     task: Task
     results: ResultOptions
@@ -236,6 +238,8 @@ class Spec:
     takes_from: str | None = None
     """The run whose kept pod is to be tried first."""
     resumes: str | None = None
+    resumes_from: float | None = None
+    """When that run began."""
     buckets: Buckets | None = None
     job: JobOfBatch | None = None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import sqlite3
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,53 +14,34 @@ from podguard_entrypoint.errors import UsageError
 from ..plumbing import documents, home
 from ..plumbing.database import Database, Statement, StoreError
 from ..plumbing.documents import Document
-from . import format_1, lookup, run_files
+from . import lookup, migration, run_files
 from .batch import Batch
 from .lease import LeaseState
 from .run import Run, RunState
 
-_MIGRATIONS = (
-    """CREATE TABLE runs (
-           id TEXT PRIMARY KEY, created REAL, state TEXT, schedule TEXT, document TEXT,
-           activity TEXT, cancel_signal INT, cancel_count INT DEFAULT 0, discard INT DEFAULT 0);
-       CREATE INDEX runs_by_state ON runs (state, created);
-       CREATE INDEX runs_by_schedule ON runs (schedule, created);
-       CREATE TABLE events (number INTEGER PRIMARY KEY, run TEXT, document TEXT);
-       CREATE INDEX events_by_run ON events (run, number);
-       CREATE TABLE faulty_machines (url TEXT, machine TEXT, until REAL, PRIMARY KEY (url, machine))
-    """,
-    """CREATE TABLE IF NOT EXISTS leases (name TEXT PRIMARY KEY, holder TEXT, document TEXT);
-       CREATE INDEX IF NOT EXISTS leases_by_holder ON leases (holder)
-    """,
-    """CREATE TABLE IF NOT EXISTS poor_machines (
-           url TEXT, machine TEXT, until REAL, PRIMARY KEY (url, machine))
-    """,
-    """CREATE TABLE IF NOT EXISTS batches (
-           id TEXT PRIMARY KEY, created REAL, state TEXT, document TEXT,
-           activity TEXT, cancel_signal INT, cancel_count INT DEFAULT 0, discard INT DEFAULT 0)
-    """,
-)
+_OF_WORK = ("run_records", "batch_records")
 _SAVE_BATCH = """
-    INSERT INTO batches (id, created, state, document) VALUES (?, ?, ?, ?)
+    INSERT INTO batch_records (id, created, state, document) VALUES (?, ?, ?, ?)
     ON CONFLICT DO UPDATE SET state = excluded.state, document = excluded.document
 """
 _CALLED = "json_extract(document, '$.spec.name') = ?1 OR (id >= ?1 AND id < ?1 || char(65535))"
 _JOBS_OF = "id > ?1 || '-' AND id < ?1 || '.'"
 _SAVE_RUN = """
-    INSERT INTO runs (id, created, state, schedule, document) VALUES (?, ?, ?, ?, ?)
+    INSERT INTO run_records (id, created, state, schedule, document) VALUES (?, ?, ?, ?, ?)
     ON CONFLICT DO UPDATE SET state = excluded.state, document = excluded.document
 """
 _SAVE_LEASE = """
-    INSERT INTO leases VALUES (?, ?, ?) ON CONFLICT DO UPDATE
+    INSERT INTO lease_records VALUES (?, ?, ?) ON CONFLICT DO UPDATE
     SET holder = excluded.holder, document = excluded.document
     WHERE document != excluded.document
 """
-_KEEPERS = (
-    f"SELECT holder FROM leases WHERE json_extract(document, '$.state') = '{LeaseState.KEPT}'"
-)
+_KEEPERS = f"""
+    SELECT holder FROM lease_records WHERE json_extract(document, '$.state') = '{LeaseState.KEPT}'
+"""
 _RUNS_WITH_LEASES = """
-    SELECT document, (SELECT '[' || group_concat(document) || ']' FROM leases WHERE holder = id)
-    FROM runs WHERE {} ORDER BY created
+    SELECT document,
+           (SELECT '[' || group_concat(document) || ']' FROM lease_records WHERE holder = id)
+    FROM run_records WHERE {} ORDER BY created
 """
 
 
@@ -73,9 +55,13 @@ class Store:
     """Reads and writes runs, leases, batches and events. Every method may raise StoreError."""
 
     def __init__(self) -> None:
-        self._db = Database(home.home() / "runs.db", _MIGRATIONS)
+        path = home.home() / "runs.db"
+        try:
+            self._db = Database(path, migration.VERSION, migration.migrate)
+        except (ValueError, TypeError, LookupError):
+            raise StoreError.damaged(path) from None
         for run_id in run_files.ids():
-            if not self._db.execute("SELECT 1 FROM runs WHERE id = ?", run_id):
+            if not self._db.execute("SELECT 1 FROM run_records WHERE id = ?", run_id):
                 self._adopt(run_id)
 
     def save(self, *runs: Run) -> None:
@@ -89,7 +75,8 @@ class Store:
 
     def prove_writable(self) -> None:
         """Fail now where a supervisor would, which has nobody to tell."""
-        self._db.execute(f"PRAGMA user_version = {len(_MIGRATIONS)}")
+        ((version,),) = self._db.execute("PRAGMA user_version")
+        self._db.execute(f"PRAGMA user_version = {version}")
 
     def get(self, run_id: str) -> Run | None:
         return next(iter(self._select("id = ?", run_id)), None)
@@ -124,7 +111,7 @@ class Store:
     def pod_is_running(self, name: str) -> bool:
         """Whether a pod is ready or kept, under whichever run's lease."""
         rows = self._db.execute(
-            "SELECT 1 FROM leases WHERE (name = ?1 OR name GLOB ?1 || '+*')"
+            "SELECT 1 FROM lease_records WHERE (name = ?1 OR name GLOB ?1 || '+*')"
             " AND json_extract(document, '$.state') IN (?2, ?3)",
             *(name, LeaseState.READY, LeaseState.KEPT),
         )
@@ -152,8 +139,8 @@ class Store:
     def move_batch(self, batch_id: str, before: RunState, after: RunState) -> None:
         """Hold or reopen a batch, which anyone may do. With an active job, it is never held."""
         self._db.execute(
-            "UPDATE batches SET state = ?3 WHERE id = ?1 AND state = ?2 AND NOT (?3 = 'held'"
-            f" AND EXISTS (SELECT 1 FROM runs WHERE {_JOBS_OF} AND state = 'active'))",
+            "UPDATE batch_records SET state = ?3 WHERE id = ?1 AND state = ?2 AND NOT (?3 = 'held'"
+            f" AND EXISTS (SELECT 1 FROM run_records WHERE {_JOBS_OF} AND state = 'active'))",
             *(batch_id, before, after),
         )
 
@@ -162,7 +149,7 @@ class Store:
         return self._select(_JOBS_OF, batch_id)
 
     def states_of_jobs(self, batch_id: str) -> dict[str, str]:
-        query = f"SELECT id, state FROM runs WHERE {_JOBS_OF} ORDER BY created"
+        query = f"SELECT id, state FROM run_records WHERE {_JOBS_OF} ORDER BY created"
         return dict(self._db.execute(query, batch_id))
 
     def request_cancel(self, run_id: str, signal: int, *, discard: bool = False) -> None:
@@ -172,7 +159,12 @@ class Store:
             " cancel_count = cancel_count + 1, discard = max(discard, ?) WHERE id = ?"
         )
         values = (signal, discard, run_id)
-        self._db.execute_together([(query.format(table), values) for table in ("runs", "batches")])
+        self._db.execute_together([(query.format(table), values) for table in _OF_WORK])
+
+    def ask_an_earlier_release_to_cancel(self, run_id: str, signal: int, *, discard: bool) -> None:
+        for statement in migration.ask_to_cancel(signal, run_id, discard=discard):
+            with contextlib.suppress(StoreError):  # the first release has no batches
+                self._db.execute_together([statement])
 
     def cancellation(self, run_id: str) -> Cancellation | None:
         signal, times, discard = self._row(run_id, "cancel_signal, cancel_count, discard")
@@ -195,7 +187,7 @@ class Store:
             return [(number, json.loads(text)) for number, text in rows]
 
     def set_activity(self, run_id: str, text: str) -> None:
-        self._db.execute("UPDATE runs SET activity = ? WHERE id = ?", text, run_id)
+        self._db.execute("UPDATE run_records SET activity = ? WHERE id = ?", text, run_id)
 
     def status(self, run_id: str) -> tuple[RunState, str]:
         """Return the state and what is being done, without the cost of loading the run."""
@@ -226,7 +218,7 @@ class Store:
             self.save(run)
 
     def _row(self, run_id: str, columns: str) -> Any:
-        tables = (f"SELECT {columns} FROM {table} WHERE id = ?1" for table in ("runs", "batches"))
+        tables = (f"SELECT {columns} FROM {table} WHERE id = ?1" for table in _OF_WORK)
         rows = self._db.execute(" UNION ALL ".join(tables), run_id)
         with self._reading():
             return rows[0]
@@ -237,7 +229,7 @@ class Store:
             return [_run_of(json.loads(run), json.loads(leases or "[]")) for run, leases in rows]
 
     def _batches(self, condition: str, *values: str) -> list[Batch]:
-        query = f"SELECT state, document FROM batches WHERE {condition} ORDER BY created"
+        query = f"SELECT state, document FROM batch_records WHERE {condition} ORDER BY created"
         rows = self._db.execute(query, *values)
         with self._reading():
             return [replace(documents.loads(Batch, text), state=RunState(s)) for s, text in rows]
@@ -252,14 +244,13 @@ class Store:
 
 
 def unfinished_before_migration() -> list[Run]:
-    """Return the unfinished runs of a store that is still in format 1, without writing to it.
-
-    A full disk prevents the migration, and that release kept no other record of its pods.
-    """
-    with contextlib.suppress(UsageError, ValueError, TypeError, LookupError):
-        database = Database(home.home() / "runs.db", _MIGRATIONS[:1])
-        rows = database.execute("SELECT document FROM runs WHERE state != ?", RunState.ENDED)
-        return [_run_of(json.loads(document), []) for (document,) in rows]
+    """Return an earlier release's unfinished runs, from a store that has no room to migrate."""
+    with contextlib.suppress(sqlite3.Error, ValueError, TypeError, LookupError):
+        address = f"{(home.home() / 'runs.db').as_uri()}?mode=ro"
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            found = migration.earlier_runs(database, version, "state != 'ended'")
+            return [documents.from_document(Run, document) for document in found]
     return []
 
 
@@ -274,8 +265,6 @@ def _statements_to_save(run: Run) -> list[Statement]:
 
 
 def _run_of(document: Document, leases: list[Document]) -> Run:
-    if format_1.is_used_by(document):
-        return documents.from_document(Run, format_1.upgraded(document))
     by_name = {lease["name"]: lease for lease in leases}
     for attempt in document["attempts"]:
         attempt["lease"] = by_name[attempt["lease"]]

@@ -78,7 +78,11 @@ def announce_pass(context: Context, document: dict[str, Any]) -> None:
 def record_ending(context: Context, attempt: Attempt, status: Status) -> None:
     """Put the ending on record before anything is collected, so that it is never run again."""
     limits, code, report = context.run.spec.limits, status.exit_code, status.second_gate or {}
-    then = Stage.COLLECTING if attempt.job_started and _has_a_pod(attempt) else None
+    then = (
+        Stage.COLLECTING
+        if (attempt.job_started or attempt.holds_results) and _has_a_pod(attempt)
+        else None
+    )
     if status.ending != Ending.FINISHED:
         attempt.note_kill(code or None)
     if status.out_of_memory and not (status.ending == Ending.FINISHED and code):

@@ -1,132 +1,71 @@
-"""A job's checkpoint folder: copied home whole, carried to the next pod, delivered at the end."""
+"""The copy at home from which a job goes on: on its next pod, or in a run that resumes it."""
 
 from __future__ import annotations
 
-import filecmp
+import contextlib
 import os
-import re
+import posixpath
 import shutil
-import tarfile
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from podguard_entrypoint import durations
-from podguard_entrypoint.agent.checkpoints import rank_of
-from podguard_entrypoint.agent.listing import is_within
+from podguard_entrypoint.agent.protocol import MANIFEST, RESTORED, stored_name
+from podguard_entrypoint.files.local import LocalTree, entry_at, remove_path, walk
+from podguard_entrypoint.files.manifests import CHECKPOINT, Manifest, is_of_the_checkpoint
+from podguard_entrypoint.files.names import OWN_FOLDER, fitted
+from podguard_entrypoint.files.result_store import DamagedCopyError, ResultStore
+from podguard_entrypoint.files.tree import Entry, Progress, is_within, silent, sync
 
-from ..agent_client.channel import Channel, Progress
-from ..agent_client.local_tree import LocalTree
-from ..agent_client.mirror import Mirror, listing_of
+from ..agent_client.channel import UnreachableError
+from ..agent_client.pod_tree import PodTree
 from ..buckets import urls
+from ..plumbing import room
 from ..records.attempt import Attempt, Reason, ResultState
 from ..records.run import Run
 from ..records.spec import Spec
 from .context import Context
 
 
-class CheckpointCopy:
-    """Copies the folder home. Only a snapshot that has arrived whole replaces the last."""
-
-    def __init__(
-        self,
-        run: Run,
-        attempt: Attempt,
-        channel: Channel,
-        warn: Callable[[str, str], None],
-        warn_after: float,
-    ) -> None:
-        """`warn` gets a subject and a text once no copy has been possible for so many seconds."""
-        self._run = run
-        self._attempt = attempt.number
-        self._channel = channel
-        self._warn = warn
-        self._warn_after = warn_after
-        self._incoming = _folder(run) / f"incoming-{attempt.number}"
-        journal = run.folder / f"have-checkpoint-{attempt.number}"
-        self._mirror = Mirror(channel, LocalTree(self._incoming, journal))
-        self._unsaved = True
-        self._blocked_since: float | None = None
-
-    def update(self, progress: Progress) -> None:
-        if not self._run.spec.results.checkpoint_dir:
-            return
-        listing = listing_of(self._channel, "checkpoint", progress)
-        self.note_obstacle(listing.notes.obstacle)
-        if listing.entries is None:
-            return
-        was_unsaved, self._unsaved = self._unsaved, True
-        synced = self._mirror.fetch(listing, progress)
-        if synced.whole:
-            self._mirror.remove_deleted(listing)
-            if synced.fetched or was_unsaved:
-                _promote(self._incoming, rank_of(self._attempt, listing.entries))
-            self._unsaved = False
-
-    def note_obstacle(self, obstacle: str | None, *, has_copy: bool = False) -> None:
-        now = time.monotonic()
-        self._blocked_since = (self._blocked_since or now) if obstacle else None
-        if obstacle and now - (self._blocked_since or now) >= self._warn_after:
-            has_copy = has_copy or bool(last_checkpoint(self._run))
-            fate = "goes back to the last whole copy" if has_copy else "starts over"
-            self._warn(
-                obstacle.partition(", because")[0],
-                f"After {durations.show(self._warn_after)}, --checkpoint-dir "
-                f"{self._run.spec.results.checkpoint_dir} still {obstacle}. If the pod is lost "
-                f"now, the job {fate}.",
-            )
-
-
-def last_checkpoint(run: Run) -> Path | None:
-    link = _folder(run) / "last"
-    return link.resolve() if link.exists() else None
+def store_of(run: Run, *, with_journal: bool = True) -> ResultStore[LocalTree]:
+    root = run.results_folder
+    tree = LocalTree(
+        str(root),
+        str(root / OWN_FOLDER / "arriving"),
+        str(run.folder / "have") if with_journal else None,
+        require_room=lambda needed: room.require(root, needed),
+    )
+    return ResultStore(tree)
 
 
 def rank_at_home(run: Run) -> list[int]:
-    """Return the rank of the last whole checkpoint here, which is empty if there is none."""
-    last = last_checkpoint(run)
-    found = re.match(r"whole-(\d+)-(\d+)-", last.name) if last else None
-    return [*map(int, found.groups())] if found else [0, 0] if last else []
+    """Return the rank of the best copy here, which is empty if there is none."""
+    best = store_of(run).best()
+    return best.rank if best else []
 
 
-def _promote(incoming: Path, rank: Sequence[int]) -> None:
-    """Make what has arrived the last whole checkpoint, in one rename, and drop all older ones."""
-    whole = Path(tempfile.mkdtemp(prefix=f"whole-{rank[0]}-{rank[1]}-", dir=incoming.parent))
-    shutil.copytree(incoming, whole, symlinks=True, copy_function=_link, dirs_exist_ok=True)
-    whole.with_suffix(".link").symlink_to(whole.name)
-    last = whole.with_suffix(".link").replace(incoming.parent / "last")
-    for path in set(incoming.parent.iterdir()) - {incoming, whole, last}:
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-
-
-def to_upload(context: Context, attempt: Attempt) -> Path | None:
-    """Pack the last whole checkpoint, once for each attempt so that its upload can resume."""
-    run = context.run
-    archive, source = _folder(run) / f"for-{attempt.number}.tar", last_checkpoint(run)
-    if source and not archive.exists():
-        with tarfile.open(archive.with_suffix(".new"), "w") as tar:
-            for child in sorted(source.iterdir()):
-                tar.add(child, child.name)
-        archive.with_suffix(".new").replace(archive)
-    if archive.exists():
-        return archive
+def upload(context: Context, attempt: Attempt, progress: Progress) -> bool:
+    """Give a pod the best copy here, less what the user has deleted. Return if there is one."""
+    run, store = context.run, store_of(context.run)
+    manifest, have = store.best(), store.tree.list()
+    if manifest:
+        gone = [e for e in manifest.entries if e.is_file and e.path not in have]
+        lacks_a_part = any(map(is_of_the_checkpoint, gone))
+        unusable = {*gone, *(manifest.checkpoint if lacks_a_part else ())}
+        manifest = manifest._replace(entries=[e for e in manifest.entries if e not in unusable])
     has_run = any(earlier.job_started for earlier in run.attempts)
-    if (
-        has_run
-        and run.spec.results.checkpoint_dir
-        and not (run.spec.terms.volume or run.bucket_folder)
-    ):
+    is_elsewhere = run.spec.terms.volume or run.bucket_folder or not run.spec.results.checkpoint_dir
+    if has_run and not (is_elsewhere or (manifest and manifest.checkpoint)):
         text = "No whole checkpoint was copied from --checkpoint-dir, so the job starts over."
-        context.say("no-checkpoint", text, level="warning")
-    return None
-
-
-def warn_if_none(run: Run, results: Sequence[str]) -> Iterator[str]:
-    """Yield a warning if none of a finished job's results lies in its checkpoint folder."""
-    name = run.spec.results.checkpoint_dir
-    if name and not any(f"{result}/".startswith(f"{name.lstrip('/')}/") for result in results):
-        yield f"The job left nothing in --checkpoint-dir {name}."
+        context.say_once("no-checkpoint", text)
+    if manifest is None:
+        return False
+    pod, path = PodTree(context.channel(attempt), RESTORED), run.folder / "have-to-send"
+    path.write_bytes(manifest.dump())
+    sync([entry_at(str(path), MANIFEST)], pod)  # from which the pod tells what it lacks
+    files = {stored_name(e.version): e for e in manifest.to_restore() if e.is_file}
+    entries = [e._replace(name=name, path=have[e.path].path) for name, e in files.items()]
+    if sync(entries, pod, progress):
+        raise UnreachableError("the last copy of the job's files changed while it was sent")
+    return True
 
 
 def is_trusted(attempt: Attempt) -> bool:
@@ -135,7 +74,7 @@ def is_trusted(attempt: Attempt) -> bool:
 
 
 def is_on_a_volume_of_both(spec: Spec, volume: str | None) -> bool:
-    """Whether a run's checkpoint folder lies on the network volume that another run has too."""
+    """Whether a run's checkpoint lies on the network volume that another run has too."""
     folder, terms = spec.results.checkpoint_dir, spec.terms
     return bool(
         folder and volume and volume == terms.volume and is_within(folder, terms.volume_path)
@@ -143,7 +82,7 @@ def is_on_a_volume_of_both(spec: Spec, volume: str | None) -> bool:
 
 
 def is_in_place(earlier: Spec, volume: str | None, folder: str) -> bool:
-    """Whether a new run finds an earlier one's folder on their volume, newer than any copy."""
+    """Whether a new run finds an earlier one's checkpoint on their volume, newer than any copy."""
     return is_on_a_volume_of_both(earlier, volume) and folder == earlier.results.checkpoint_dir
 
 
@@ -157,83 +96,93 @@ def in_a_bucket(run: Run) -> str | None:
 
 def at_home(run: Run) -> Path | None:
     """Return the last whole checkpoint of an ended run, if it is still where it was put."""
-    place = Path(run.checkpoint) if run.checkpoint else last_checkpoint(run)
+    place = Path(run.checkpoint) if run.checkpoint else None
     if place is None and run.spec.results.checkpoint_dir and any(map(is_trusted, run.attempts)):
-        place = _among_the_results(run)
-    return place if place and place.is_dir() and any(place.iterdir()) else None
+        place = run.results_folder / _name_among_the_results(run, _last_copy(run))
+    return place if place and next(walk(str(place.resolve())), None) else None
 
 
-def deliver(context: Context) -> None:
-    """Move the last whole checkpoint among the results, for a job that did not finish."""
-    run = context.run
-    try:
-        if folder := _copy_to_results(run):
-            run.checkpoint = str(folder)
-            context.say("checkpoint", f"The last whole checkpoint is in {folder}.")
-    except OSError as error:
-        text = f"The last whole checkpoint stays in {last_checkpoint(run)}: {error}."
-        context.say("checkpoint", text, level="warning")
-    else:
+def settle(run: Run) -> Path | None:
+    """Leave plain files among an ended run's results, and return its last whole checkpoint.
+
+    What came from the last pod may be newer, so that stays, and the whole one goes beside it.
+    Raises OSError.
+    """
+    store, place = store_of(run), None
+    if not (manifests := store.manifests()):
+        return at_home(run) if run.checkpoint else None
+    store.show(manifests[-1])
+    best, have = max(manifests, key=lambda manifest: manifest.rank), store.tree.list()
+    names = {entry.version: name for name, entry in have.items() if not is_within(name, OWN_FOLDER)}
+    entries = [e._replace(path=names.get(e.version, e.path)) for e in best.entries]
+    if best.is_whole and best.checkpoint:
+        best, top = best._replace(entries=entries), _name_among_the_results(run, best)
+        place = run.results_folder / top
+        if _described(best.checkpoint) != _described(manifests[-1].checkpoint):
+            place = run.results_folder / _put_beside(run, best, top)
+        (run.folder / MANIFEST).write_bytes(best.dump())
+    needed = {e.path for e in entries if place and not is_of_the_checkpoint(e)}
+    store.tree.remove([n for n in have if is_within(n, OWN_FOLDER) and n not in needed])
+    if not any(is_within(name, OWN_FOLDER) for name in needed):
         remove_all(run)
+    return place
 
 
 def remove_all(run: Run) -> None:
-    shutil.rmtree(_folder(run), ignore_errors=True)
+    shutil.rmtree(run.results_folder / OWN_FOLDER, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        run.results_folder.rmdir()
 
 
 def inherit(run: Run, earlier: Run) -> None:
-    """Let a new run begin with an earlier one's checkpoint, if there is one. Raises OSError."""
-    folder = run.spec.results.checkpoint_dir
-    is_needed = folder and not is_in_place(earlier.spec, run.spec.terms.volume, folder)
-    if is_needed and (source := at_home(earlier)):
-        whole = _folder(run) / "whole-inherited"
-        shutil.copytree(source, whole, symlinks=True)
-        whole.with_name("last").symlink_to(whole.name)
-
-
-def _among_the_results(run: Run) -> Path:
-    return run.results_folder / os.path.normpath(f"/{run.spec.results.checkpoint_dir}").lstrip("/")
-
-
-def _folder(run: Run) -> Path:
-    return run.folder / "checkpoints"
-
-
-def _copy_to_results(run: Run) -> Path | None:
-    """Copy the last whole checkpoint into the results, and return its place there.
-
-    What was collected from the last pod may be newer, so it stays, and the copy goes beside it.
-    """
-    source, name = last_checkpoint(run), run.spec.results.checkpoint_dir
-    if not (source and name):
-        return None
-    target = _among_the_results(run)
-    if run.rented and run.rented[-1].results is ResultState.HOME and target.exists():
-        if _is_same(source, target):
-            return target
-        target = target.with_name(f"{target.name}.last-whole")
-    elif target.is_symlink():  # it leads to files of the pod that the copy must not overwrite
-        target.unlink()
-    for link in filter(Path.is_symlink, source.rglob("*")):
-        (target / link.relative_to(source)).unlink(missing_ok=True)
-    shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-    return target
-
-
-def _link(source: str, target: str) -> None:
-    """Give a checkpoint's file a second name.
-
-    The mirror replaces files and never rewrites them, so a hard link is as good as a copy.
-    """
+    """Let a new run begin with an earlier one's files, as they now are here. Raises OSError."""
+    folder, entries = run.spec.results.checkpoint_dir, []
+    if not folder or not (source := at_home(earlier)):
+        return
+    last = _last_copy(earlier)
+    if not is_in_place(earlier.spec, run.spec.terms.volume, folder):
+        top = _name_among_the_results(run, None)
+        names = {entry.path: entry.place for entry in last.checkpoint} if last else {}
+        for entry in walk(str(source.resolve())):
+            place = names.get(os.path.relpath(entry.path, earlier.results_folder))
+            name = posixpath.join(top, entry.name).rstrip("/")
+            entries.append(entry._replace(name=name, place=place or f"{CHECKPOINT}:{entry.name}"))
+    for entry in (e for e in last.entries if not is_of_the_checkpoint(e)) if last else ():
+        with contextlib.suppress(FileNotFoundError):
+            found = (
+                entry_at(str(earlier.results_folder / entry.path), "") if entry.is_file else entry
+            )
+            entries.append(found._replace(name=entry.name, place=entry.place))
+    entries = [e._replace(version=f"{earlier.id}-{number}") for number, e in enumerate(entries)]
     try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
+        store_of(run).inherit(entries)
+    except DamagedCopyError as error:
+        raise OSError(str(error)) from None
 
 
-def _is_same(one: Path, other: Path) -> bool:
-    ours, theirs = (
-        sorted(path.relative_to(root) for path in root.rglob("*") if path.is_file())
-        for root in (one, other)
-    )
-    return ours == theirs and all(filecmp.cmp(one / n, other / n, shallow=False) for n in ours)
+def _last_copy(run: Run) -> Manifest | None:
+    """Return where an ended run's files lay in its pod, unless that note has been deleted."""
+    with contextlib.suppress(FileNotFoundError):
+        return Manifest.parse((run.folder / MANIFEST).read_bytes())
+    return None
+
+
+def _name_among_the_results(run: Run, copy: Manifest | None) -> str:
+    for entry in (e for e in copy.checkpoint if e.name) if copy else ():
+        return entry.name.removesuffix(entry.place.partition(":")[2]).rstrip("/")
+    return os.path.normpath(f"/{run.spec.results.checkpoint_dir}").lstrip("/")
+
+
+def _described(entries: list[Entry]) -> set[tuple[str, int, int]]:
+    return {(entry.name, entry.size, entry.modified) for entry in entries if entry.is_file}
+
+
+def _put_beside(run: Run, whole: Manifest, top: str) -> str:
+    tree, beside = store_of(run, with_journal=False).tree, f"{top}.last-whole"
+    remove_path(tree.path_of(beside))
+    of_it = (entry for entry in whole.entries if entry.name and is_within(entry.name, top))
+    renamed = [entry._replace(name=beside + entry.name[len(top) :]) for entry in of_it]
+    entries = [entry for _, entry in fitted(renamed, tree)]
+    tree.link([entry for entry in entries if entry.is_file])
+    tree.write([entry for entry in entries if not entry.is_file], silent)
+    return beside

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from ..buckets import urls
 from ..plumbing.units import size
 from ..project.snapshot import Snapshot
 from ..records.attempt import Reason, ResultState
@@ -16,6 +15,7 @@ from ..records.spec import BucketKeys
 from . import checkpoints
 from .buckets import closing as in_the_bucket
 from .context import Context
+from .copies import FAILURES, describe
 from .report import post_report, write_report
 
 _MUCH_OUTPUT = 50_000_000
@@ -37,13 +37,9 @@ def end(context: Context, conclusion: Conclusion) -> None:
     for attempt in run.attempts:
         if attempt.lease.is_unconfirmed:
             context.warn_at_the_end(attempt.message)
-    if last and is_collected and checkpoints.is_trusted(last):
-        checkpoints.remove_all(run)
-    elif url := in_the_bucket.newest_checkpoint(context):
-        run.checkpoint = url
-        context.say("checkpoint", f"The last whole checkpoint is in {url}.")
-    else:
-        checkpoints.deliver(context)
+    _leave_the_checkpoint(
+        context, is_wanted=not (last and is_collected and checkpoints.is_trusted(last))
+    )
     if run.checkpoint:
         conclusion = conclusion.adding(_how_to_resume(run))
     _close(context, conclusion)
@@ -79,12 +75,28 @@ def announce(context: Context) -> None:
 def clear_up(run: Run) -> None:
     """Remove the files of an ended run that only a pod needs."""
     Snapshot(run.folder).remove()
-    if run.checkpoint and urls.is_url(run.checkpoint):
-        checkpoints.remove_all(run)
-    for pattern in (run.agent_path.name, run.library_path.name, "have-*"):
+    for pattern in (run.agent_path.name, run.library_path.name, "have*"):
         for path in run.folder.glob(pattern):
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+def _leave_the_checkpoint(context: Context, *, is_wanted: bool) -> None:
+    """Tidy the results at home, and say where an unfinished job's last whole checkpoint is."""
+    run = context.run
+    url = in_the_bucket.newest_checkpoint(context) if is_wanted else None
+    has_come_home = any(each.bucket_was_failing for each in run.attempts) or not run.bucket_folder
+    try:
+        place = checkpoints.settle(run) if has_come_home or (is_wanted and not url) else None
+    except FAILURES as error:
+        text = f"The last copy stays in {run.results_folder}/.podguard: {describe(error)}."
+        return context.say("checkpoint", text, level="warning")
+    if place is None:
+        checkpoints.remove_all(run)
+    if is_wanted and (found := url or place):
+        run.checkpoint = str(found)
+        context.say("checkpoint", f"The last whole checkpoint is in {found}.")
+    return None
 
 
 def _how_to_resume(run: Run) -> str:
@@ -96,7 +108,7 @@ def _how_to_resume(run: Run) -> str:
 def _close(context: Context, conclusion: Conclusion) -> None:
     run = context.run
     run.spec = replace(run.spec, task=run.spec.task.without_secrets())
-    run.ended = context.clock.now()
+    run.ended = run.ended or context.clock.now()
     if (printed := sum(path.stat().st_size for path in run.folder.glob("output-*"))) > _MUCH_OUTPUT:
         context.warn_at_the_end(
             f"The job's output takes {size(printed)} here, for `podguard logs`. Delete "

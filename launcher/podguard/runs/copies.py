@@ -1,4 +1,4 @@
-"""Results and checkpoints, copied home while the job runs and once more when it has ended."""
+"""A job's files, copied home while it runs and once more when it has ended."""
 
 from __future__ import annotations
 
@@ -6,20 +6,26 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from podguard_entrypoint.agent.protocol import EARLIER
+from podguard_entrypoint import durations
+from podguard_entrypoint.agent.protocol import MOST_FROM_ELSEWHERE, Collected, summary_of
+from podguard_entrypoint.agent.snapshots import digest_of, pause_between_copies
+from podguard_entrypoint.files.manifests import Listing
+from podguard_entrypoint.files.result_store import DamagedCopyError, Update
+from podguard_entrypoint.files.tree import BadPathError, Progress
 
-from ..agent_client.channel import AgentError, Channel, Progress, UnreachableError
-from ..agent_client.local_tree import LocalTree
-from ..agent_client.mirror import Mirror, RemoteListing, listing_of
+from ..agent_client.channel import AgentError, Channel, UnreachableError
+from ..agent_client.pod_tree import PodTree, listing_of
 from ..plumbing.clock import Timeouts
+from ..plumbing.units import size
 from ..records.attempt import Attempt
 from ..records.run import Run
-from .checkpoints import CheckpointCopy
+from . import checkpoints, result_notes
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60
-_FINAL_TRIES = 6
+FAILURES = (AgentError, OSError, BadPathError, DamagedCopyError)
+TOO_LARGE = "results-too-large"
+_TRIES_WHILE_FILES_CHANGE, _FINAL_TRIES = 2, 6
 
 
 class _StoppedError(Exception):
@@ -28,29 +34,40 @@ class _StoppedError(Exception):
 
 class Copies:
     def __init__(self, run: Run, attempt: Attempt, timeouts: Timeouts) -> None:
-        channel = self._channel = Channel(attempt.lease, run.agent_path)
-        journal = run.folder / f"have-{attempt.number}"
-        earlier = run.results_folder / f"{EARLIER}{attempt.number}"
-        self._results = Mirror(channel, LocalTree(run.results_folder, journal, earlier))
-        self._checkpoint = CheckpointCopy(run, attempt, channel, self._warn, timeouts.checkpoint)
-        self._warnings: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._run = run
+        self._attempt = attempt.number
+        self._channel = Channel(attempt.lease, run.agent_path)
+        self._store = checkpoints.store_of(run)
+        self._warn_after = timeouts.checkpoint
+        self._copied = ""
+        self._has_checkpoint = False
+        self._blocked_since: float | None = None
+        self._warnings: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
         self._warned_of: set[str] = set()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
 
     def keep_up(self) -> None:
-        """Copy in the background: often while the job is young, later once a minute."""
+        """Copy in the background."""
         if self._thread is None:
             self._stop.clear()
             self._thread = threading.Thread(target=self._copy_until_stopped, daemon=True)
             self._thread.start()
 
-    def note_obstacle(self, obstacle: str | None, *, has_copy: bool) -> None:
-        """Learn why the pod cannot send its checkpoint to the bucket now, if it cannot."""
-        self._checkpoint.note_obstacle(obstacle, has_copy=has_copy)
+    def note_checkpoint(self, obstacle: str | None, *, has_copy: bool, started_over: bool) -> None:
+        """Learn how the checkpoint fared in the last copy, at home or in the bucket."""
+        now, name = time.monotonic(), self._run.spec.results.checkpoint_dir
+        self._blocked_since = (self._blocked_since or now) if obstacle else None
+        if obstacle and now - (self._blocked_since or now) >= self._warn_after:
+            fate = "goes back to the last whole copy" if has_copy else "starts over"
+            text = f"After {durations.show(self._warn_after)}, --checkpoint-dir {name} still"
+            text += f" {obstacle}. If the pod is lost now, the job {fate}."
+            self._warn(obstacle.partition(", because")[0], text)
+        if started_over:
+            self._warn("started-over", result_notes.started_over(self._run))
 
-    def warnings(self) -> Iterator[str]:
-        """Yield what has gone wrong in the background since the last call."""
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        """Yield the subject and text of what has gone wrong since the last call."""
         while not self._warnings.empty():
             yield self._warnings.get()
 
@@ -60,57 +77,68 @@ class Copies:
             self._thread.join()
             self._thread = None
 
-    def finish(self, progress: Progress, *, with_checkpoint: bool, any_size: bool) -> RemoteListing:
-        """Make the results at home equal to the pod's, and return their listing."""
-        self.stop()
-        if with_checkpoint:
-            self._checkpoint.update(progress)
-        # A restart may have wiped files from the pod of which we hold the only copy.
-        undisturbed = self._channel.status().boots == 1
-        what = "results-of-any-size" if any_size else "results"
-        for _ in range(_FINAL_TRIES):
-            listing = listing_of(self._channel, what, progress)
-            if self._results.fetch(listing, progress).whole:
-                if undisturbed:
-                    self._results.remove_deleted(listing)
-                return listing
+    def finish(self, progress: Progress, *, any_size: bool) -> tuple[Listing, Collected]:
+        """Make the results at home equal to the pod's."""
+        changing: list[str] = []
+        for number in range(_FINAL_TRIES):
+            as_is = number >= _TRIES_WHILE_FILES_CHANGE
+            listing = listing_of(self._channel, "results", progress, any_size=any_size, as_is=as_is)
+            update = self._update(listing, progress, is_last=True)
+            if not update.changed:
+                return listing, summary_of(listing, update, changing if as_is else ())
+            changing = [*update.changed]
         raise AgentError("the results keep changing")
 
-    def _copy_until_stopped(self) -> None:
-        began, pause = time.monotonic(), _SHORTEST_PAUSE
-        while not self._stop.wait(pause):
-            self._try("checkpoint", self._checkpoint.update)
-            self._try("results", self._copy_results_so_far)
-            pause = min(max((time.monotonic() - began) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+    def _update(self, listing: Listing, progress: Progress, *, is_last: bool) -> Update:
+        if not (listing.entries or self._run.results_folder.exists()):
+            return Update()
+        pod = PodTree(self._channel)
+        update = self._store.update(listing, self._attempt, progress, source=pod, is_last=is_last)
+        self._store.tree.clear_scratch()
+        return update
 
-    def _try(self, what: str, copy: Callable[[Progress], None]) -> None:
+    def _copy_until_stopped(self) -> None:
+        began, listed_in = time.monotonic(), 0.0
+        while not self._stop.wait(pause_between_copies(time.monotonic() - began, listed_in)):
+            try:
+                with contextlib.suppress(_StoppedError, UnreachableError):  # the supervisor tells
+                    listed_in = self._copy()
+            except FAILURES as error:
+                text = f"The results cannot be copied home while the job runs: {describe(error)}."
+                self._warn("results", f"{text} podguard keeps trying.")
+
+    def _copy(self) -> float:
+        """Copy the job's files as they are now, and return how long it took to list them."""
+
         def check_stop(_done: int, _total: int) -> None:
             if self._stop.is_set():
                 raise _StoppedError
 
-        try:
-            with contextlib.suppress(_StoppedError, UnreachableError):  # the supervisor tells that
-                check_stop(0, 0)
-                copy(check_stop)
-        except (AgentError, OSError) as error:
-            text = f"The {what} cannot be copied home while the job runs: {describe(error)}."
-            self._warn(what, f"{text} podguard keeps trying.")
-
-    def _copy_results_so_far(self, progress: Progress) -> None:
-        """Copy what the running job has finished writing.
-
-        A file that the job has deleted goes only once as many bytes have come in its place. That
-        keeps up with a job that rotates its checkpoints, and spares a model that it moved.
-        """
-        listing = listing_of(self._channel, "results-so-far", progress)
-        synced = self._results.fetch(listing, progress)
-        if synced.whole and listing.notes.unsettled is not None:
-            self._results.remove_deleted(listing, sum(entry.size for entry in synced.fetched))
+        began = time.monotonic()
+        listing = listing_of(self._channel, "results-so-far", check_stop)
+        listed_in = time.monotonic() - began
+        if listing.too_large:
+            text = f"The job has written {too_large(listing)}. When it ends, the pod is stopped"
+            self._warn(TOO_LARGE, f"{text} with them; --collect or --cache avoids that.")
+        if digest_of(listing) != self._copied:
+            self._copied = ""
+            if not self._update(listing, check_stop, is_last=False).changed:
+                self._copied = digest_of(listing)
+            self._has_checkpoint = any(each.is_whole for each in self._store.manifests())
+        has_copy, started_over = self._has_checkpoint, listing.started_over
+        self.note_checkpoint(listing.obstacle, has_copy=has_copy, started_over=started_over)
+        return listed_in
 
     def _warn(self, subject: str, text: str) -> None:
         if subject not in self._warned_of:
             self._warned_of.add(subject)
-            self._warnings.put(text)
+            self._warnings.put((subject, text))
+
+
+def too_large(listing: Listing) -> str:
+    largest = result_notes.with_sizes(listing.too_large)
+    limit = f"the {size(MOST_FROM_ELSEWHERE)} that come home unasked"
+    return f"more outside its folder than {limit}: {largest}"
 
 
 def describe(error: Exception) -> str:

@@ -16,7 +16,7 @@ from podguard_entrypoint.agent.protocol import Status
 from podguard_entrypoint.errors import PodguardError
 
 from ..agent_client.channel import AgentError, Channel, UnreachableError
-from ..agent_client.mirror import listing_of
+from ..agent_client.pod_tree import listing_of
 from ..leases import orphans
 from ..leases.pod import OTHER_KEY, Connections, LeasedPod, NoStore
 from ..plumbing.database import StoreError
@@ -27,7 +27,7 @@ from ..records.attempt import Attempt, ResultState, Stage, Unfinished
 from ..records.run import Run
 from ..records.store import Cancellation, Store, unfinished_before_migration
 from .permissions import Reach, may_delete
-from .sweep import Swept
+from .swept import Swept
 
 NO_POD = "it has no pod"
 _ASKING = 3
@@ -39,7 +39,7 @@ def unfinished(prefix: str = "") -> list[Run]:
     with contextlib.suppress(StoreError):
         return [run for run in Store().unfinished() if run.id.startswith(prefix)]
     unmigrated = [run for run in unfinished_before_migration() if run.id.startswith(prefix)]
-    return unmigrated or run_files.load(prefix)
+    return [*unmigrated, *run_files.load(prefix)]
 
 
 def cancel(run: Run, connections: Connections, *, discard: bool) -> Swept:
@@ -129,5 +129,5 @@ def _job_runs(run: Run, attempt: Attempt, pod: Pod, status: Status | None, now: 
 
 def _stop(pod: LeasedPod, found: Pod, channel: Channel) -> None:
     with contextlib.suppress(UnreachableError, AgentError):
-        listing_of(channel, "moved-to-volume", lambda *_: None)
+        listing_of(channel, "moved-to-volume")
     pod.provider.stop(found.id)

@@ -57,11 +57,11 @@ def judge(context: Context, attempt: Attempt, status: Status) -> Verdict:
         findings = [error.finding("fail")]
         findings = findings if error.package else _advised(findings[0], attempt)
         return Verdict(findings, known.blame, known.id, needed)
-    return _by_the_gate(context, attempt, status, finding)
+    return _by_the_gate(context, attempt, finding)
 
 
-def _by_the_gate(context: Context, attempt: Attempt, status: Status, suspicion: Finding) -> Verdict:
-    report = _ask_the_gate(context, attempt, status)
+def _by_the_gate(context: Context, attempt: Attempt, suspicion: Finding) -> Verdict:
+    report = _ask_the_gate(context, attempt)
     if report is None or (report.verdict == "fail" and report.blame is None):
         message = f"{suspicion.message} The gate could not check that, so the job does not move."
         return Verdict([suspicion._replace(message=message)])
@@ -76,9 +76,7 @@ def _by_the_gate(context: Context, attempt: Attempt, status: Status, suspicion: 
     return Verdict(failures or [_the_jobs_own(suspicion, reason)])
 
 
-def _ask_the_gate(context: Context, attempt: Attempt, status: Status) -> Report | None:
-    if "check_again" not in status.verbs:
-        return None
+def _ask_the_gate(context: Context, attempt: Attempt) -> Report | None:
     channel = context.channel(attempt)
     context.doing("Checking the GPU again")
     channel.call("check_again")

@@ -52,7 +52,7 @@ class OwnerCheck:
     def ensure(self) -> None:
         run = self._run
         is_starting = self._supervisor is not None and self._supervisor.poll() is None
-        if is_starting or has_owner(run.id):
+        if is_starting or has_owner(run.id) or run.release:
             return
         if self._store.status(run.id)[0] is not RunState.ACTIVE:
             return

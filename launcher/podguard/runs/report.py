@@ -45,6 +45,7 @@ def report_of(run: Run, now: float) -> dict[str, Any]:
         "warnings": list(run.warnings),
         "advice": run.advice or None,
         "left_behind": [{"path": path, "bytes": n} for path, n in run.left_behind.items()],
+        "caches": [{"path": path, "bytes": n} for path, n in run.caches.items()],
         "installed": (last and last.installed) or {},
         "attempts": [_attempt(attempt, now) for attempt in run.rented],
     }

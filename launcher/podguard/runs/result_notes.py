@@ -2,43 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
-from podguard_entrypoint.agent.protocol import ELSEWHERE, Notes
+from podguard_entrypoint.agent.protocol import ELSEWHERE, Collected
+from podguard_entrypoint.files.result_store import EARLIER
 
 from ..plumbing.units import counted, size
 from ..records.attempt import Attempt, Reason
-from . import checkpoints
+from ..records.run import Run
 from .context import Context
 
+_MOST_NAMED = 5
 
-def record(
-    context: Context, attempt: Attempt, notes: Notes, names: Sequence[str], place: str
-) -> None:
+
+def record(context: Context, attempt: Attempt, collected: Collected) -> None:
     """Note what belongs in the closing lines, with the next save."""
-    context.run.left_behind |= notes.left
-    for text in _warnings(notes, names, place):
+    run, name = context.run, context.run.spec.results.checkpoint_dir
+    run.left_behind |= collected.left
+    run.caches = dict(collected.caches)
+    for text in _warnings(run, collected):
         context.warn_at_the_end(text)
-    for text in (
-        checkpoints.warn_if_none(context.run, names) if attempt.reason is Reason.FINISHED else ()
-    ):
-        context.warn_at_the_end(text)
+    if name and attempt.reason is Reason.FINISHED and not collected.has_checkpoint:
+        context.warn_at_the_end(f"The job left nothing in --checkpoint-dir {name}.")
 
 
-def announce(context: Context, notes: Notes, files: int, count: int, place: str) -> None:
-    for pattern in notes.missing:
+def announce(context: Context, collected: Collected, place: str) -> None:
+    for pattern in collected.missing:
         text = (
             f"--collect {pattern} matched nothing that the job wrote, so everything is collected."
         )
         context.say("unmatched", text, level="warning")
-    text = f"Collected {counted(files, 'file')} ({size(count)}) into {place}."
-    context.say("collected", text if files else "The job left no files in its folder.")
+    text = f"Collected {counted(collected.files, 'file')} ({size(collected.size)}) into {place}."
+    if collected.is_from_elsewhere:
+        text += f" What the job wrote outside its folder is in {ELSEWHERE}."
+    context.say("collected", text if collected.files else "The job left no files in its folder.")
+    if collected.set_aside:
+        context.say("earlier", f"Files that a later pod wrote anew are kept there in {EARLIER}*.")
+    if collected.caches:
+        context.say("caches", f"Caches are not collected: {with_sizes(collected.caches)}.")
 
 
-def _warnings(notes: Notes, names: Sequence[str], place: str) -> Iterator[str]:
-    if any(name.startswith(f"{ELSEWHERE}/") for name in names):
-        yield f"The job saved models outside its folder. They are in {place}/{ELSEWHERE}."
-    for name in notes.changing:
+def started_over(run: Run) -> str:
+    advice = "If it resumes only when told to, name its option with --resume-args."
+    if run.spec.task.resume_args:
+        advice = "Check that --resume-args is what it needs to resume."
+    return (
+        "The job has replaced the checkpoint that it was given, without reading it. "
+        f"That is kept among the results, in {EARLIER}*. {advice}"
+    )
+
+
+def with_sizes(sizes: Mapping[str, int]) -> str:
+    named = [f"{path} ({size(count)})" for path, count in sizes.items()]
+    return ", ".join(named[:_MOST_NAMED]) + (" and more" if named[_MOST_NAMED:] else "")
+
+
+def _warnings(run: Run, collected: Collected) -> Iterator[str]:
+    if collected.started_over:
+        yield started_over(run)
+    for name in collected.changing:
         yield f"{name} was still being written after the job's end, and is copied as it then was."
-    for path in notes.unsearched:
-        yield f"{path} holds too many files to search them all for what the job wrote."
+    if renamed := [f"{name!r} is {held!r}" for name, held in collected.renamed]:
+        more = f", and {len(renamed) - _MOST_NAMED} more" if renamed[_MOST_NAMED:] else ""
+        yield f"Some names cannot be held there, so {', '.join(renamed[:_MOST_NAMED])}{more}."

@@ -54,13 +54,12 @@ def _own(
 ) -> bool:
     with locks.held_if_free(ownership.lock_path(run_id)) as mine:
         run = store.get(run_id)
-        if not mine or run is None:
+        if not mine or run is None or run.release:
             return False
         context = Context(run, store, Connections(clock, timeouts), siblings or Siblings())
         context.siblings.note(run)
         context.connections.to(run.endpoint)  # without a key, fail before anything is changed
-        run_files.save(run)  # a run that an earlier release began has none yet
-        _outlast_store_failures(context)
+        drive(context)
         closing.announce(context)
         if context.run.state is RunState.ENDED and not context.run.kept:
             late_pods.delete_until_overdue(context)
@@ -73,7 +72,7 @@ def _may_be_billing(store: Store, run_id: str) -> bool:
     return run.state is RunState.HELD and outcome is Outcome.POD_NOT_GONE
 
 
-def _outlast_store_failures(context: Context) -> None:
+def drive(context: Context) -> None:
     """Drive the run through failures of the store.
 
     After a failure of the store, go on from what it holds. If that lasts, end the pod's bill.
@@ -84,7 +83,7 @@ def _outlast_store_failures(context: Context) -> None:
         try:
             if failures:
                 context.run = context.store.find(context.run.id)
-            return _drive(context)
+            return _take_steps(context)
         except StoreError as error:
             _log.info("store-failed %s", error)
             failures = failures + 1 if context.saves == saves_before else 1
@@ -104,7 +103,7 @@ def _end_bill(context: Context) -> bool:
     return run.current is None or outcome.action in ("stopped", "deleted")
 
 
-def _drive(context: Context) -> None:
+def _take_steps(context: Context) -> None:
     crashes = 0
     while context.run.state is RunState.ACTIVE:
         began = context.clock.awake()

@@ -14,18 +14,10 @@ from ..providers.registration import Endpoint
 from ..records.lease import Lease, LeaseState
 from ..records.run import Run, RunState
 from ..records.store import Store
-from . import kept_pods, ownership
+from . import earlier_releases, kept_pods, ownership
+from .swept import Swept
 
 _RECENT = 30 * 86400
-
-
-@dataclass(frozen=True)
-class Swept:
-    action: str
-    """`deleted`, `stopped`, `resumed`, `spared`, `failed` or `unchecked`."""
-    run: str | None
-    pod: str | None
-    message: str
 
 
 def sweep(store: Store, connections: Connections, *, dry_run: bool = False) -> Iterator[Swept]:
@@ -82,14 +74,15 @@ class _Sweeper:
             if run.state is not RunState.ENDED and run.endpoint == endpoint:
                 yield self._unfinished(run)
             elif run.kept and run.endpoint == endpoint:
-                yield self._kept(run.kept.lease)
+                yield self._kept(run, run.kept.lease)
         for pod, lease in orphans.find(provider, [lease for run in runs for lease in run.leases]):
             yield self._delete(replace(lease, pod_id=pod.id, key_id=provider.key_id))
 
     def resume_batches(self) -> Iterator[Swept]:
         for batch in self.store.batches():
             is_untold = batch.state is RunState.ENDED and batch.announced != batch.conclusion
-            if (batch.state is RunState.ACTIVE or is_untold) and not ownership.has_owner(batch.id):
+            is_due = (batch.state is RunState.ACTIVE or is_untold) and not batch.release
+            if is_due and not ownership.has_owner(batch.id):
                 try:
                     if not self.dry_run:
                         ownership.start_supervisor(batch)
@@ -102,6 +95,8 @@ class _Sweeper:
         pod = lease.pod_id if lease else None
         if ownership.has_owner(run.id):
             return Swept("spared", run.id, pod, "its run is live")
+        if run.release:
+            return earlier_releases.sweep(run, self.connections, dry_run=self.dry_run)
         if run.state is RunState.HELD and lease and lease.state is LeaseState.STOPPED:
             return Swept("spared", run.id, pod, f"it holds results; see `podguard attach {run.id}`")
         swept = Swept("resumed", run.id, pod, "its run had no owner")
@@ -112,14 +107,18 @@ class _Sweeper:
             ownership.start_supervisor(run)
         return swept
 
-    def _kept(self, lease: Lease) -> Swept:
-        if self.connections.clock.now() < (lease.kept_until or 0):
+    def _kept(self, run: Run, lease: Lease) -> Swept:
+        if self.connections.clock.now() < (lease.kept_until or 0) or kept_pods.is_in_use(
+            run, self.connections
+        ):
             return Swept("spared", lease.holder, lease.pod_id, "it is kept for the next run")
         try:
             if not self.dry_run:
                 kept_pods.delete(self.store, lease.holder, self.connections)
         except UnconfirmedError as problem:
             return Swept("failed", lease.holder, lease.pod_id, str(problem))
+        if self.store.status(run.id)[0] is RunState.HELD:
+            return self._unfinished(self.store.find(run.id))
         return Swept("deleted", lease.holder, lease.pod_id, "it was kept, and its time is up")
 
     def _delete(self, lease: Lease) -> Swept:

@@ -41,7 +41,7 @@ class JobWatch:
         attempt.usage = usage._asdict()
         for kind, text in self._alerts(usage, has_ended=has_ended):
             if kind not in attempt.alerts:
-                self._alert(kind, text)
+                self.alert(kind, text)
         is_unread = usage.mean_gpu_percent is None and usage.seconds > _TIME_FOR_A_READING
         if is_unread and context.run.spec.limits.idle_timeout:
             text = "This GPU's use cannot be read, so --idle-timeout spares a job that has it open."
@@ -79,7 +79,7 @@ class JobWatch:
             text = f"The GPU has been busy only {usage.mean_gpu_percent:.0f}% of the time{paid}."
             yield "gpu-underused", f"{text} The job may be waiting for its data or its CPUs."
 
-    def _alert(self, kind: str, text: str) -> None:
+    def alert(self, kind: str, text: str) -> None:
         context = self._context
         self._attempt.alerts += (kind,)
         if kind == "ecc-errors":

@@ -59,7 +59,7 @@ class Watcher:
                 state, activity = self._store.status(self._run.id)
                 if self.catch_up(up_to):
                     return True
-                if state is not RunState.ACTIVE or until():
+                if state is not RunState.ACTIVE or self._run.release or until():
                     return False
                 owner.ensure()
                 self._view.activity(activity)

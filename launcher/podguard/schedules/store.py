@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ..plumbing import database, documents, home, locks
 
-_MIGRATIONS = ("CREATE TABLE schedules (name TEXT PRIMARY KEY, document TEXT)",)
+_TABLES = "CREATE TABLE schedules (name TEXT PRIMARY KEY, document TEXT)"
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Schedule:
 
 class Schedules:
     def __init__(self) -> None:
-        self._db = database.Database(home.home() / "schedules.db", _MIGRATIONS)
+        self._db = database.Database(home.home() / "schedules.db", 1, database.creating(_TABLES))
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:

@@ -7,16 +7,18 @@ from collections.abc import Iterator
 
 from podguard_entrypoint.errors import PodguardError
 
-from ..exit_codes import EXIT_NOT_GONE
+from ..exit_codes import EXIT_NO_POD, EXIT_NOT_GONE
 from ..leases.pod import Connections, UnconfirmedError
 from ..plumbing.clock import Clock, Timeouts
 from ..plumbing.database import StoreError
 from ..records.batch import Batch
 from ..records.run import Run, RunState
 from ..records.store import Store
-from ..runs import kept_pods
+from ..runs import earlier_releases, kept_pods
 from ..runs.watching import View
 from . import following, runs, without_store
+
+_FATES = {"stopped": "is stopped", "failed": "may still be billing"}
 
 
 class KeptPodNotGoneError(PodguardError):
@@ -61,7 +63,9 @@ def cancel_all(view: View, *, discard: bool) -> Iterator[Run | Batch | PodguardE
 
 
 def _see_to_its_end(store: Store, work: Run | Batch, view: View, *, discard: bool) -> Run | Batch:
-    if work.state is not RunState.ENDED:
+    if work.release:
+        _cancel_for_an_earlier_release(store, work, discard=discard)
+    elif work.state is not RunState.ENDED:
         following.watcher(store, following.reopen(store, work), view).follow()
     for run in (run for run in store.with_a_kept_pod() if work.id in (run.id, run.batch)):
         try:
@@ -72,3 +76,13 @@ def _see_to_its_end(store: Store, work: Run | Batch, view: View, *, discard: boo
                 f"still be billing: {problem}; run `podguard sweep`"
             ) from None
     return store.find_run_or_batch(work.id)
+
+
+def _cancel_for_an_earlier_release(store: Store, work: Run | Batch, *, discard: bool) -> None:
+    connections = Connections(Clock(), Timeouts())
+    if remaining := earlier_releases.cancel(store, work, connections, discard=discard):
+        fates = (f"pod {each.pod} {_FATES[each.action]} ({each.message})" for each in remaining)
+        error = PodguardError(f"{', '.join(fates)}, since {earlier_releases.advice(work)}")
+        is_billing = any(each.action == "failed" for each in remaining)
+        error.exit_code = EXIT_NOT_GONE if is_billing else EXIT_NO_POD
+        raise error

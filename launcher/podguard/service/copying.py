@@ -6,32 +6,33 @@ import contextlib
 import os
 import posixpath
 import secrets
-import shutil
-import tarfile
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from podguard_entrypoint.agent.copying import describe
+from podguard_entrypoint.agent.serving import describe
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.local import LocalTree, walk
+from podguard_entrypoint.files.names import fitted
+from podguard_entrypoint.files.tree import BadPathError, Entry, Progress, sync
 
-from ..agent_client.channel import AgentError, Progress, UnreachableError
-from ..agent_client.local_tree import LocalTree
-from ..agent_client.mirror import Mirror, listing_of
+from ..agent_client.channel import AgentError, UnreachableError
+from ..agent_client.pod_tree import PodTree, listing_of
 from ..agent_client.retrying_channel import PodGoneError, RetryingChannel
-from ..project import packing
+from ..plumbing import room
 from ..providers import keys
 from ..records.run import Run
 from .runs import agent_of
 
-_LISTINGS = ("settled", "settled", "as-is")  # a log may never stand still
+_AS_IS = (False, False, True)  # a log may never stand still
 
 
 class Copied(NamedTuple):
     files: int
     size: int
     place: str
+    renamed: tuple[tuple[str, str], ...] = ()
+    """Each name that this disk cannot hold, and the one that it has here."""
 
 
 class _Place(NamedTuple):
@@ -52,44 +53,54 @@ def from_pod(run: Run, source: str, target: str, progress: Progress) -> Copied:
             raise UsageError(f"{place} is in the way; a file and a folder never replace each other")
         root = place if there.kind == "folder" else place.parent
         root.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory() as scratch:
-            tree = LocalTree(root, Path(scratch, "journal"))
-            mirror = Mirror(channel, tree, partial=f".podguard-{secrets.token_hex(8)}")
-            for what in _LISTINGS:
-                listing = listing_of(channel, what, progress, path=there.path)
-                entries = listing.entries or []
+        scratch = str(root / f".podguard-{secrets.token_hex(8)}")
+        tree = LocalTree(str(root), scratch, require_room=lambda needed: room.require(root, needed))
+        try:
+            for as_is in _AS_IS:
+                listed = listing_of(channel, "path", progress, path=there.path, as_is=as_is).entries
                 if there.kind == "file":
-                    entries = [entry._replace(name=place.name, link=None) for entry in entries[:1]]
-                _refuse_clashes(root, [entry.name for entry in entries])
-                try:
-                    if mirror.fetch(listing._replace(entries=entries), progress).whole:
-                        return Copied(len(entries), sum(e.size for e in entries), str(place))
-                except BaseException:
-                    shutil.rmtree(mirror.partial, ignore_errors=True)
-                    raise
+                    listed = [entry._replace(name=place.name) for entry in listed]
+                pairs = fitted(listed, tree, reserved=())
+                entries = [entry for _, entry in pairs]
+                _refuse_clashes(root, [entry.name for entry in entries if _is_counted(entry)])
+                if not sync(entries, tree, progress, source=PodTree(channel)):
+                    renamed = tuple((name, e.name) for name, e in pairs if name != e.name)
+                    return _copied(entries, str(place))._replace(renamed=renamed)
+        finally:
+            tree.clear_scratch()
     raise UsageError(f"{there.path} keeps changing in the pod")
 
 
 def to_pod(run: Run, source: str, target: str, progress: Progress) -> Copied:
-    here, name = _at_home(source), f"copy-{secrets.token_hex(8)}"
-    with _talking_to(run) as channel, tempfile.NamedTemporaryFile(dir=run.folder) as archive:
+    here = _at_home(source)
+    with _talking_to(run, to_write=True) as channel:
         place = _destination(here, _in_the_pod(channel, target))
         folder, top = (place, "") if here.kind == "folder" else posixpath.split(place)
-        files, count = _pack(Path(here.path).resolve(), top, archive.name)
-        digest = channel.upload(name, Path(archive.name), progress)
-        order = {"name": name, "digest": digest, "folder": folder}
-        while not channel.call("unpack_copy", b"", **order)[0]["is_done"]:
-            progress(count, count)
-    return Copied(files, count, place)
+        entries = list(walk(os.path.realpath(here.path), top))
+        if here.kind == "folder" and not entries:
+            folder, top = posixpath.split(place)
+            entries = list(walk(os.path.realpath(here.path), top))
+        if holders := keys.files_with_one({e.path: e.path for e in entries if e.is_file}):
+            raise UsageError(f"{holders[0]} holds your account key, which must not enter a pod")
+        if changed := sync(entries, PodTree(channel, folder), progress):
+            raise UsageError(f"{min(changed)} changed while it was copied")
+    return _copied(entries, place)
+
+
+def _is_counted(entry: Entry) -> bool:
+    return entry.is_file or entry.link is not None
+
+
+def _copied(entries: list[Entry], place: str) -> Copied:
+    return Copied(sum(map(_is_counted, entries)), sum(entry.size for entry in entries), place)
 
 
 @contextlib.contextmanager
-def _talking_to(run: Run) -> Iterator[RetryingChannel]:
-    channel = agent_of(run)
+def _talking_to(run: Run, *, to_write: bool = False) -> Iterator[RetryingChannel]:
+    channel = agent_of(run, to_write=to_write)
     try:
-        channel.require("describe")
         yield channel
-    except AgentError as error:
+    except (AgentError, BadPathError) as error:
         raise UsageError(f"the copy failed in the pod: {error}") from None
     except UnreachableError as error:
         raise PodGoneError(f"the copy was broken off: {error}") from None
@@ -129,19 +140,3 @@ def _refuse_clashes(root: Path, names: list[str]) -> None:
         raise UsageError(
             f"{clashes[0]} is in the way; a file and a folder never replace each other"
         )
-
-
-def _pack(source: Path, top: str, archive: str) -> tuple[int, int]:
-    """Pack a file as `top`, or a folder's contents. Return the number of files and their bytes."""
-    below = () if top else sorted(source.rglob("*"))
-    paths = {top: source} if top else {path.relative_to(source).as_posix(): path for path in below}
-    files = {name: path for name, path in paths.items() if path.is_file() and not path.is_symlink()}
-    if holders := packing.holding_a_key(files, keys.all_known()):
-        raise UsageError(f"{files[holders[0]]} holds your account key, which must not enter a pod")
-    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
-        for name, path in paths.items():
-            tar.dereference = name in files  # or a second name of one file would go as a link
-            if name in files or path.is_dir() or path.is_symlink():
-                tar.add(path, name, recursive=False)
-    links = sum(path.is_symlink() for path in paths.values())
-    return len(files) + links, sum(path.stat().st_size for path in files.values())

@@ -11,7 +11,7 @@ from ..batches.watching import BatchWatcher
 from ..records.batch import Batch
 from ..records.run import Run, RunState
 from ..records.store import Store
-from ..runs import ownership
+from ..runs import earlier_releases, ownership
 from ..runs.report import report_of
 from ..runs.watching import View, Watcher
 
@@ -37,6 +37,8 @@ def watcher(
 
 def reopen(store: Store, work: Run | Batch) -> Run | Batch:
     """Make what is held active again, so that watching it fetches what its pods hold."""
+    if work.state is not RunState.ENDED:
+        earlier_releases.refuse(work)
     for run_id in store.states_of_jobs(work.id) if isinstance(work, Batch) else [work.id]:
         while store.status(run_id)[0] is RunState.HELD and not ownership.reopen(store, run_id):
             time.sleep(0.2)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from podguard_entrypoint.errors import UsageError
 
 from ..agent_client import injection
-from ..batches import jobs
 from ..planning import kept_pods
 from ..planning.plan import Plan, make_plan
 from ..plumbing import home, room
@@ -66,10 +66,10 @@ def commit(plan: Plan, store: Store, run_id: str | None = None) -> Run | Batch:
             Path(spec.results.folder).mkdir(parents=True, exist_ok=True)
         earlier = Snapshot(store.find(spec.takes_from).folder) if spec.takes_from else None
         Snapshot(run.folder).take(plan.job.selection, earlier)
-        if batch:
-            jobs.prepare_snapshot(batch, plan.job.selection)
         if spec.resumes:
-            checkpoints.inherit(run, store.find(spec.resumes))
+            resumed = store.find(spec.resumes)
+            run.spec = replace(spec, resumes_from=resumed.created)
+            checkpoints.inherit(run, resumed)
         if spec.buckets:
             from ..buckets import library  # which few runs need
 
@@ -79,6 +79,7 @@ def commit(plan: Plan, store: Store, run_id: str | None = None) -> Run | Batch:
         store.save_batch(batch) if batch else store.save(run)
     except BaseException as error:
         shutil.rmtree(run.folder, ignore_errors=True)
+        checkpoints.remove_all(run)
         if isinstance(error, OSError):
             raise UsageError(
                 f"cannot write {error.filename or run.folder}: {error.strerror or error}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -12,13 +13,14 @@ from typing import TYPE_CHECKING
 
 from podguard_entrypoint.cli import split_names
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.tree import is_within
 
 from .. import data, providers
 from ..buckets import urls
 from ..planning import buckets, names
 from ..planning.plan import PlanInput
 from ..plumbing import home
-from ..project import notebooks
+from ..project import notebooks, pod_paths
 from ..project.job import JobOptions, assemble
 from ..project.placeholders import Each, fill
 from ..providers.base import DEFAULT_VOLUME_PATH, Terms
@@ -118,6 +120,8 @@ class RunRequest(MarketRequest):
     collect: tuple[str, ...] = ()
     output: str = _AT_HOME
     checkpoint_dir: str | None = None
+    resume_args: str | None = None
+    cache: tuple[str, ...] = ()
     restartable: bool = False
     report: str | None = None
     notify: str | None = None
@@ -150,6 +154,8 @@ class RunRequest(MarketRequest):
         proven = self._proven_buckets(checkpoint_from)
         options = replace(self._job_options(varied), fetched=proven.files if proven else ())
         job = assemble(options, [Path(results.folder), home.home()], checked_in)
+        if job.code.script and is_within(job.code.script, results.checkpoint_dir or "/"):
+            raise UsageError(f"--checkpoint-dir {self.checkpoint_dir} holds the job's own script")
         if results.collect and job.code.notebook and self.script:
             executed = notebooks.executed(str(job.code.script))
             results = replace(results, collect=(*results.collect, executed))
@@ -182,12 +188,13 @@ class RunRequest(MarketRequest):
     def result_options(self) -> ResultOptions:
         at_home = _AT_HOME if urls.is_url(self.output) else self.output  # if the bucket fails
         _refuse_urls("report", self.report)
-        _refuse_urls("checkpoint-dir", self.checkpoint_dir)
         _refuse_urls("collect", self.collect)
+        pod_paths.check(self.checkpoint_dir, self.cache, self.collect, self.terms().volume_path)
         return ResultOptions(
             folder=_writable("--output", at_home, self.folder, is_folder=True),
             collect=self.collect,
-            checkpoint_dir=_checkpoint_dir(self.checkpoint_dir),
+            checkpoint_dir=self.checkpoint_dir and os.path.normpath(self.checkpoint_dir),
+            cache=tuple(map(os.path.normpath, self.cache)),
             restartable=self.restartable,
             report=self.report and _writable("--report", self.report, self.folder, is_folder=False),
             notify=self.notify,
@@ -239,8 +246,17 @@ class RunRequest(MarketRequest):
             python=self.python,
             require=split_names(self.require),
             smoke=self.smoke,
+            resume_args=self._resume_args(),
             may_swap_torch=self.torch == "auto",
         )
+
+    def _resume_args(self) -> tuple[str, ...]:
+        if self.resume_args and not self.checkpoint_dir:
+            raise UsageError("--resume-args goes with --checkpoint-dir")
+        try:
+            return tuple(shlex.split(self.resume_args or ""))
+        except ValueError as error:
+            raise UsageError(f"--resume-args cannot be read: {str(error).lower()}") from None
 
     def _limits(self) -> Limits:
         return Limits(
@@ -268,16 +284,6 @@ def _refuse_urls(option: str, value: str | tuple[str, ...] | None) -> None:
             raise UsageError(
                 f"--{option} takes a path, not the URL {path}; --output takes a bucket"
             )
-
-
-def _checkpoint_dir(path: str | None) -> str | None:
-    """Return the checkpoint folder's path, if it is a folder of its own.
-
-    It is replaced whole when a checkpoint is restored, so it must hold nothing else.
-    """
-    if path is not None and os.path.normpath(path).lstrip("/").split("/")[0] in ("", ".", ".."):
-        raise UsageError("--checkpoint-dir takes a folder of its own, such as checkpoints")
-    return path and os.path.normpath(path)
 
 
 def _writable(option: str, name: str, folder: Path, *, is_folder: bool) -> str:

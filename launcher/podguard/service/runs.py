@@ -12,13 +12,15 @@ from podguard_entrypoint.errors import UsageError
 from ..agent_client import orders
 from ..agent_client.remote_command import RemoteCommand
 from ..agent_client.retrying_channel import RetryingChannel
+from ..leases.pod import Connections, UnconfirmedError
+from ..plumbing.clock import Clock, Timeouts
 from ..providers import keys
 from ..records.attempt import Stage
 from ..records.batch import Batch
 from ..records.lease import LeaseState
 from ..records.run import Run, RunState
 from ..records.store import Store
-from ..runs import ownership
+from ..runs import earlier_releases, kept_pods, ownership
 
 
 def with_a_pod(store: Store) -> list[Run]:
@@ -52,6 +54,8 @@ def _since(store: Store, moment: float) -> list[Run]:
 
 def status_of(store: Store, run: Run) -> str:
     """Say what a run is doing, for people."""
+    if run.release and not run.kept:
+        return f"of release {run.release}; see `podguard attach`"
     if run.kept and run.conclusion:
         idle = durations.show(run.kept.lease.idle_seconds(time.time()))
         return f"{run.conclusion.outcome}; kept, idle for {idle}"
@@ -91,8 +95,14 @@ def state_of(run: Run) -> str:
     return "ending"
 
 
-def agent_of(run: Run) -> RetryingChannel:
-    """Return the way into a run's pod, running or kept."""
+def agent_of(run: Run, *, to_write: bool = False) -> RetryingChannel:
+    """Return the way into a run's pod, running or kept. What is written there will come home."""
+    earlier_releases.refuse(run)
+    if to_write and run.kept and run.state is RunState.ENDED:
+        try:
+            run = kept_pods.enter(Store(), run.id, Connections(Clock(), Timeouts()))
+        except UnconfirmedError as problem:
+            raise UsageError(f"the pod of run {run.id} cannot be entered: {problem}") from None
     attempt = run.current or run.kept
     if attempt is None or attempt.lease.state not in (LeaseState.READY, LeaseState.KEPT):
         is_coming = run.state is RunState.ACTIVE and not (attempt and attempt.job_started)
@@ -105,5 +115,5 @@ def command_in(run: Run, command: Sequence[str]) -> RemoteCommand:
     """Prepare a command for a run's pod, with the job's folder and variables."""
     if keys.is_among(command):
         raise UsageError("the command holds your account key, which must not enter a pod")
-    channel = agent_of(run)
+    channel = agent_of(run, to_write=True)
     return RemoteCommand(channel, orders.job_of(run, run.attempts[-1])._replace(command=[*command]))

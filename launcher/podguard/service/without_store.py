@@ -14,7 +14,8 @@ from ..records import run_files
 from ..records.run import Run
 from ..records.store import Store
 from ..runs import emergency, ownership
-from ..runs.sweep import Swept, sweep
+from ..runs.sweep import sweep
+from ..runs.swept import Swept
 
 
 class BillsEndedError(PodguardError):

@@ -9,22 +9,29 @@ import threading
 import time
 from typing import Any, Callable
 
-from .. import clock, results
-from ..checkpoints import state_files
+from ...files.manifests import Listing
+from ...files.result_store import Update
+from ...files.tree import Entry
+from .. import clock
 from ..late_writes import LateWrites
-from ..listing import Entry, walk
 from ..output import Output
-from ..protocol import BUCKET_FAILS_MARKER, BUCKET_WORKS_MARKER, AgentPhase, Ending, Status
-from ..result_lists import ResultLists
-from ..state import AgentState
+from ..protocol import (
+    BUCKET_FAILS_MARKER,
+    BUCKET_WORKS_MARKER,
+    AgentPhase,
+    Status,
+    checksum,
+    summary_of,
+)
+from ..snapshots import Snapshots, digest_of, pause_between_copies
+from ..state import AgentState, own_folder
 from ..system_log import tell_provider
+from ..workflow import Workflow
 from . import documents, layout
-from .sending import Sender, without_links
-from .transfers import Transfers, UnwantedError
+from .transfers import UnwantedError
 
 _TICK = 0.1
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
-_PAUSE_FOR_RESULTS = 10.0
+_PAUSE_FOR_THE_LOG = 10.0
 _LARGEST_LOG_MEANWHILE = 16 << 20
 
 
@@ -34,24 +41,27 @@ class Delivery:
     def __init__(
         self,
         state: AgentState,
-        transfers: Transfers,
+        workflow: Workflow,
         output: Output,
         late_writes: LateWrites,
         status: Callable[[], Status],
         run: str,
     ) -> None:
         self._state = state
-        self._transfers = transfers
+        self._workflow = workflow
+        self._transfers = workflow.transfers
         self._output = output
         self._late_writes = late_writes
         self._status = status
         self._run = run
         self._attempt = state.attempt or 0
-        self._lists = ResultLists(state, "snapshot-for-the-bucket")
-        self._sender = Sender(transfers, run, self._attempt, self._is_wanted)
+        self._snapshots = Snapshots(state, lambda: workflow.files, "bucket")
+        self._sent = ""
+        self._changing: list[str] = []
+        self._tries_with_changes = 0
         self._is_closed = self._is_failing = False
         self._requests = 0
-        self._checkpoint_due = self._results_due = 0.0
+        self._copy_due = self._log_due = 0.0
         threading.Thread(target=self._work, daemon=True).start()
 
     def request(self) -> None:
@@ -76,7 +86,7 @@ class Delivery:
                 continue
             if is_over and not (state.delivered and self._late_writes.are_under_way):
                 self._try("results", self._deliver)
-            elif not is_over and clock.now() >= self._checkpoint_due:
+            elif not is_over and clock.now() >= self._copy_due:
                 self._try("results so far", self._keep_up)
 
     def _try(self, what: str, work: Callable[[], None]) -> None:
@@ -94,81 +104,64 @@ class Delivery:
             tell_provider(BUCKET_FAILS_MARKER if is_failing else BUCKET_WORKS_MARKER)
 
     def _keep_up(self) -> None:
-        """Send the checkpoint often while the job is young, and later once a minute."""
-        age = clock.now() - (self._state.job_started or 0)
-        pause = min(max(age / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        self._send_checkpoint()
-        if clock.now() >= self._results_due and age >= _PAUSE_FOR_RESULTS:
-            files, notes = self._lists.so_far()
-            logs = self._logs()[:1] if self._output.size <= _LARGEST_LOG_MEANWHILE else []
-            self._sender.send_results([*(files or ()), *logs], unlisted=notes.unsettled or ())
-            self._results_due = clock.now() + max(pause, _PAUSE_FOR_RESULTS)
-        self._checkpoint_due = clock.now() + pause
-
-    def _send_checkpoint(self) -> None:
-        snapshot, notes = self._lists.checkpoint()
-        self._transfers.show(obstacle=notes.obstacle)
-        if snapshot:
-            self._sender.send_checkpoint(
-                snapshot, self._next_number, lambda: self._is_wanted() and not self._has_succeeded()
-            )
+        began, listing = clock.now(), self._snapshots.take()
+        age, listed_in = began - (self._state.job_started or 0), clock.now() - began
+        self._transfers.show(obstacle=listing.obstacle, started_over=listing.started_over)
+        has_a_log = age >= _PAUSE_FOR_THE_LOG and self._output.size <= _LARGEST_LOG_MEANWHILE
+        is_log_due = has_a_log and began >= self._log_due
+        is_news = digest_of(listing) != self._sent and (listing.entries or self._sent)
+        if is_news or is_log_due:
+            update = self._send(listing, self._logs()[:1] if is_log_due else [], is_last=False)
+            self._sent = "changed" if update.changed else digest_of(listing)
+            self._log_due = clock.now() + _PAUSE_FOR_THE_LOG if is_log_due else self._log_due
+            if listing.is_whole and not update.changed:
+                self._transfers.show(has_checkpoint=True)
+        self._copy_due = clock.now() + pause_between_copies(age, listed_in)
 
     def _deliver(self) -> None:
-        """Send the checkpoint, the results, the output and the report, and last the receipt."""
+        """Send the results, the output and the report, and last the receipt."""
         state, requests, mark = self._state, self._requests, self._late_writes.mark()
-        if not self._has_succeeded():
-            self._send_checkpoint()
-        files, notes = self._lists.final(any_size=False)
-        if notes.only_results_left:
-            files, notes = self._lists.final(any_size=True)
-        files = files or []
-        objects = without_links(files)
-        delivered = {
-            "files": len(objects),
-            "bytes": sum(entry.size for entry in objects),
-            "links": sorted({entry.name for entry in files} - {entry.name for entry in objects}),
-            "renamed": [layout.key_of(e.name) for e in objects if layout.key_of(e.name) != e.name],
-            "hints": documents.hints(state, objects),
-            "notes": notes._asdict(),
-        }
+        as_is = self._tries_with_changes > 1
+        listing = self._workflow.files.final(any_size=True, as_is=as_is)
+        update = self._send(listing, self._logs(), is_last=True)
+        if update.changed:
+            self._changing, self._tries_with_changes = (
+                [*update.changed],
+                self._tries_with_changes + 1,
+            )
+            return
+        summary = summary_of(listing, update, self._changing if as_is else ())
+        self._tries_with_changes, delivered = 0, summary._asdict()
         status = self._status()._replace(holds_results=mark is None, delivered=delivered)
         texts = [
             (layout.report(self._run), documents.report(self._transfers.order, status)),
             (layout.receipt(self._run, self._attempt), documents.receipt(status)),
         ]
-        changed = self._sender.send_results(
-            [*files, *self._logs()],
-            unlisted=None,
-            manifest=self._last_manifest(files),
-            documents=[(url, json.dumps(each, indent=2) + "\n") for url, each in texts],
-        )
-        for path in changed:
-            self._lists.note_change(path)
+        arguments = {"documents": [(url, json.dumps(each, indent=2) + "\n") for url, each in texts]}
+        self._transfers.run("write", arguments, self._is_wanted)
         with state.changed:
             may_have_more = self._late_writes.since(mark)
-            if not (changed or (may_have_more and requests != self._requests)):
-                state.update(delivered=delivered, holds_results=may_have_more)
+            if not (may_have_more and requests != self._requests):
+                digest = digest_of(listing)
+                state.update(delivered=delivered, holds_results=may_have_more, collected=digest)
 
-    def _last_manifest(self, files: list[Entry]) -> dict[str, Any] | None:
-        """Return a manifest of the checkpoint among the results, if the job has succeeded."""
-        folder = results.checkpoint_folder(self._state)
-        if not (folder and self._has_succeeded() and state_files(checkpoint := walk(folder))):
-            return None
-        return self._sender.manifest_among(files, checkpoint, self._next_number())
+    def _send(self, listing: Listing, logs: list[Entry], *, is_last: bool) -> Update:
+        journal = os.path.join(own_folder(), f"sent-{checksum(self._run.encode())[:16]}")
+        arguments: dict[str, Any] = {"run": self._run, "attempt": self._attempt, "journal": journal}
+        arguments.update(listing=listing._asdict(), logs=logs, is_last=is_last)
 
-    def _has_succeeded(self) -> bool:
-        return self._state.ending == Ending.FINISHED and not self._state.exit_code
+        def is_wanted() -> bool:  # the last copy of a job that has succeeded needs no earlier one
+            has_succeeded = self._state.phase == AgentPhase.ENDED and self._state.exit_code == 0
+            return self._is_wanted() and (is_last or not has_succeeded)
 
-    def _next_number(self) -> int:
-        self._state.update(checkpoints_sent=self._state.checkpoints_sent + 1)
-        return self._state.checkpoints_sent
+        return Update(*self._transfers.run("send", arguments, is_wanted))
 
     def _logs(self) -> list[Entry]:
         """Return the output as text and as frames, from copies that the job cannot outgrow."""
-        folder, size = os.path.expanduser("~/.podguard-agent"), self._output.size
+        size = self._output.size
         urls = (layout.log(self._run, self._attempt), layout.frames(self._run, self._attempt))
-        paths = documents.write_output(self._output, size, folder)
+        paths = documents.write_output(self._output, size, own_folder())
         return [
-            Entry(url[len(self._run) + 1 :], path, os.path.getsize(path), str(size), 0, expected="")
+            Entry(url[len(self._run) + 1 :], os.path.getsize(path), version=str(size), path=path)
             for url, path in zip(urls, paths)
         ]

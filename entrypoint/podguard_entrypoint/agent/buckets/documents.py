@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 from datetime import datetime, timezone
-from typing import Any, Sequence
+from typing import Any
 
-from ..listing import Entry, is_within
 from ..output import Output
-from ..protocol import ELSEWHERE, Ending, Status, frames
-from ..state import AgentState
+from ..protocol import Ending, Status, frames
 from . import layout
 from .orders import BucketOrder
 
-_ONLY_FOR_A_LIVE_POD = ("verbs", "first_gate", "second_gate", "last_gate", "transfer")
+_ONLY_FOR_A_LIVE_POD = ("first_gate", "second_gate", "last_gate", "transfer")
 
 
 def write_output(output: Output, size: int, folder: str) -> tuple[str, str]:
@@ -25,16 +23,6 @@ def write_output(output: Output, size: int, folder: str) -> tuple[str, str]:
         copy.seek(0)
         plain.writelines(data for _, data in frames(copy))
     return text, framed
-
-
-def hints(state: AgentState, files: Sequence[Entry]) -> list[str]:
-    """Return one name from each of the folders that the launcher's warnings ask about."""
-    checkpoint = ((state.plan and state.plan.checkpoint_dir) or "").lstrip("/")
-    found = (
-        next((entry.name for entry in files if is_within(entry.name, folder)), None)
-        for folder in filter(None, (ELSEWHERE, checkpoint))
-    )
-    return [name for name in found if name]
 
 
 def receipt(status: Status) -> dict[str, Any]:

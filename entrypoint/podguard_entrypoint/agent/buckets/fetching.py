@@ -1,45 +1,51 @@
-"""Brings a checkpoint and the inputs from a bucket, before the job starts."""
+"""Brings the job's last copy and the inputs from a bucket, before the job starts."""
 
 from __future__ import annotations
 
 import os
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Mapping
 
 from ... import storage
-from .. import results
-from ..listing import folders_of
+from ...files.manifests import Manifest
+from ...files.tree import sync
+from .. import baseline, restoring
 from ..output import Output
-from ..protocol import SETUP
+from ..protocol import INPUTS, MANIFEST, RESTORED, SETUP, stored_name
 from ..state import AgentState
-from . import journal
 from .transfers import TransferError, Transfers, UnwantedError
 
 
-def checkpoint(state: AgentState, transfers: Transfers, output: Output) -> str | None:
-    """Return the archive of the bucket's checkpoint, unless the launcher's is as good.
+def last_copy(state: AgentState, transfers: Transfers, output: Output) -> None:
+    """Fetch the bucket's copy of the job's files, unless the launcher's is as good.
 
     Raises TransferError unless another copy is known to be the newest.
     """
-    order, archive = transfers.order, os.path.join(state.folder, "from-the-bucket.tar")
-    if not (order and order.checkpoints):
-        return None
-    arguments = {"runs": order.checkpoints, "at_home": order.home_checkpoint, "archive": archive}
-    is_on_the_volume, run = results.has_baseline(state), None
+    if not ((order := transfers.order) and order.copies):
+        return
+
+    def fetch(task: str, **arguments: Any) -> Any:
+        return _persist(transfers, "checkpoint", task, arguments, lambda: not state.ending)
+
+    has_a_checkpoint_dir, text = state.plan and state.plan.checkpoint_dir, ""
     try:
-        run = _persist(state, transfers, "checkpoint", arguments, lambda: not state.ending)
-        text = f"the job goes on from the last whole checkpoint in {run}" if run else ""
-        if not (run or order.home_checkpoint or is_on_the_volume):
+        if found := fetch("find_copy", runs=order.copies, at_home=order.home_copy):
+            manifest = Manifest.parse(found["manifest"].encode())
+            files = {e.version: e for e in restoring.wanted(state, manifest) if e.is_file}
+            entries = [entry._replace(name=stored_name(entry.version)) for entry in files.values()]
+            fetch("fetch", run=found["run"], entries=entries, tree=_described(state, RESTORED))
+            state.tree(RESTORED).save(MANIFEST, manifest.dump())
+            text = f"the job goes on from the last whole checkpoint in {found['run']}"
+            text = text if manifest.checkpoint else ""
+        if not (text or order.home_copy or baseline.exists(state)) and has_a_checkpoint_dir:
             text = "no whole checkpoint has reached the bucket, so the job starts over"
     except TransferError as error:
-        if not (order.home_is_newest or is_on_the_volume):
+        if has_a_checkpoint_dir and not (order.home_is_newest or baseline.exists(state)):
             raise
-        text = f"{error}; the job goes on from a copy that is no older"
+        text = f"{error}; the job goes on from what is at hand"
     if text:
         output.write(SETUP, f"podguard: {text}.\n".encode())
-    return archive if run else None
 
 
 class Inputs:
@@ -48,7 +54,6 @@ class Inputs:
     def __init__(self, state: AgentState, transfers: Transfers) -> None:
         self._state = state
         self._transfers = transfers
-        self._journal = journal.path_in(state.run_folder)
         self._closed = threading.Event()
         self._thread = ThreadPoolExecutor(1)
         self._fetch = self._thread.submit(self._bring)
@@ -65,48 +70,44 @@ class Inputs:
         self._closed.set()
         self._thread.shutdown()
 
-    def names(self) -> set[str]:
-        """Return the files that have arrived, and their folders with a slash."""
-        files = journal.read(self._journal).keys()
-        return {*files, *(f"{folder}/" for folder in folders_of(files))}
-
     def _bring(self) -> None:
         state, order = self._state, self._transfers.order
         if not (order and order.inputs):
-            journal.keep_only(self._journal, state.job_folder, ())
+            sync([], state.tree(INPUTS), prune=True)
             return
-        arguments = {
-            "inputs": order.inputs,
-            "root": state.job_folder,
-            "journal_path": self._journal,
-            "has_run": results.has_baseline(state),
-        }
-        _persist(state, self._transfers, "inputs", arguments, self._is_wanted)
+        has_run, tree = baseline.exists(state), _described(state, INPUTS)
+        arguments = {"inputs": order.inputs, "tree": tree, "has_run": has_run}
+        _persist(self._transfers, "inputs", "fetch_inputs", arguments, self._is_wanted)
         # An earlier attempt on this volume may have found other versions, and these are no results.
-        if baseline := storage.load(results.baseline_path(state)):
-            stamps = {name: stamp for name, (_, stamp) in journal.read(self._journal).items()}
-            taken = os.stat(results.baseline_path(state))
-            storage.save(results.baseline_path(state), {**baseline, **stamps})
-            os.utime(results.baseline_path(state), ns=(taken.st_atime_ns, taken.st_mtime_ns))
+        if found := storage.load(path := baseline.path_on_the_volume(state)):
+            inputs, taken = state.tree(INPUTS).list().values(), os.stat(path)
+            stamps = {entry.path: baseline.stamp(os.lstat(entry.path)) for entry in inputs}
+            storage.save(path, {**found, **stamps})
+            os.utime(path, ns=(taken.st_atime_ns, taken.st_mtime_ns))
 
     def _is_wanted(self) -> bool:
         return not (self._closed.is_set() or self._state.ending)
 
 
+def _described(state: AgentState, name: str) -> list[str]:
+    """Return what the child needs to open one of the pod's trees."""
+    tree = state.tree(name)
+    return [tree.root, tree.scratch, tree.journal_path or ""]
+
+
 def _persist(
-    state: AgentState,
     transfers: Transfers,
     what: str,
+    task: str,
     arguments: Mapping[str, Any],
     is_wanted: Callable[[], bool],
 ) -> Any:
     """Try to fetch something for as long as the tries get further."""
-    scratch = os.path.join(state.folder, "arriving")
     try:
         while is_wanted():
             transfers.begin(what)
             try:
-                return transfers.run(f"fetch_{what}", {**arguments, "scratch": scratch}, is_wanted)
+                return transfers.run(task, arguments, is_wanted)
             except TransferError as error:
                 if error.is_lasting or transfers.has_stalled:
                     raise TransferError(
@@ -116,4 +117,3 @@ def _persist(
         raise UnwantedError
     finally:
         transfers.settle(for_good=True)
-        shutil.rmtree(scratch, ignore_errors=True)

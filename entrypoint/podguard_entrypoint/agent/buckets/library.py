@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 from ...child import Send
-from .. import uploads
+from ..protocol import LIBRARY
+from ..state import AgentState, own_folder
 from .orders import BucketOrder
 
 ACCESS = "PODGUARD_POD_ACCESS"
@@ -22,18 +23,18 @@ class NoLibraryError(Exception):
     pass
 
 
-def provide(order: BucketOrder, state_folder: str) -> str:
+def provide(order: BucketOrder, state: AgentState) -> str:
     """Return the folder that holds the library.
 
     That is the launcher's own copy, which needs neither pip nor an index. Only a Python that is
     too old for it gets an earlier release, from pip.
     """
-    folder = os.path.expanduser(f"~/.podguard-agent/{order.library}")
+    folder = os.path.join(own_folder(), order.library)
     if not os.path.isdir(folder):
         partial = f"{folder}.new"
         shutil.rmtree(partial, ignore_errors=True)
         if sys.version_info >= tuple(order.oldest_python):
-            uploads.unpack(uploads.path_of(state_folder, order.library), partial)
+            shutil.unpack_archive(state.tree(LIBRARY).path_of(order.library), partial, "gztar")
         else:
             _install(partial)
         os.rename(partial, folder)

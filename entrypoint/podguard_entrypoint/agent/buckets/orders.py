@@ -10,20 +10,6 @@ WAIT_AFTER_DELIVERY = 60.0
 """How long, at most, a pod whose results are in the bucket waits for a silent launcher."""
 
 
-class Access(NamedTuple):
-    """How to reach a store. Without a key, requests are anonymous."""
-
-    key: str | None = None
-    secret: str | None = None
-    token: str | None = None
-    region: str | None = None
-    endpoint: str | None = None
-    """None for Amazon's own."""
-    addressing_style: str | None = None
-    authorities: str | None = None
-    """The file of the certificates to trust in place of the usual ones."""
-
-
 class InputSource(NamedTuple):
     """An object, or all under a prefix, and its place in the job's folder."""
 
@@ -49,10 +35,10 @@ class BucketOrder(NamedTuple):
     setup_needs_inputs: bool = False
     output: str | None = None
     """The run's own folder in a bucket."""
-    checkpoints: Sequence[str] = ()
-    """The runs' folders in which to look for a checkpoint, the best first."""
-    home_checkpoint: Sequence[int] = ()
-    """The rank of the checkpoint that the launcher uploads, if it has one."""
+    copies: Sequence[str] = ()
+    """The runs' folders in which to look for a copy to go on from, the best first."""
+    home_copy: Sequence[int] = ()
+    """The rank of the copy that the launcher uploads, if it has one."""
     home_is_newest: bool = False
     """Whether the launcher knows that, as the bucket was failing when the job was last seen."""
     report: Mapping[str, Any] = {}
@@ -77,6 +63,7 @@ class Transfer(NamedTuple):
     obstacle: str | None = None
     """Why the checkpoint folder cannot be sent as it is now."""
     has_checkpoint: bool = False
+    started_over: bool = False
 
 
 def timeout_for(patience: float) -> float:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import posixpath
 from typing import TYPE_CHECKING, Iterable
 
-from ..listing import folders_of
-from .answers import BucketError, Object
+from ...files.answers import BucketError, Object
+from ...files.tree import folders_of
 from .orders import InputSource
 
 if TYPE_CHECKING:
-    from .s3 import S3Client
+    from ...files.s3 import S3Client
 
 _LONGEST_NAME = 255
 

@@ -83,7 +83,6 @@ class Transfers:
         task: str,
         arguments: Mapping[str, Any],
         is_wanted: Callable[[], object],
-        on_step: Callable[[Any], None] = lambda _: None,
     ) -> Any:
         """Return a task's result. Raises TransferError or UnwantedError."""
         with self._start(task, arguments) as child:
@@ -95,7 +94,7 @@ class Transfers:
                 if message is None:
                     last = child.last_output().strip().rpartition("\n")[2]
                     raise TransferError(f"the transfer {child.ending()}: {last}")
-                self._note(message.pop("done"), message, on_step)
+                self._note(message.pop("done"), message)
                 if "error" in message:
                     raise TransferError(**message)
                 if "result" in message:
@@ -115,7 +114,7 @@ class Transfers:
         if (order := self.order) is None:
             raise UnwantedError
         try:
-            folder = library.provide(order, self._state.folder)
+            folder = library.provide(order, self._state)
         except library.NoLibraryError as error:
             raise TransferError(str(error), is_lasting=True) from None
         path, access = os.path.join(folder, "task.json"), dict(order.access)
@@ -130,12 +129,10 @@ class Transfers:
         env.update({library.ACCESS: json.dumps(access), "PYTHONUTF8": "1"})
         return Child.of_module("agent.buckets.library", argument, env=env, cwd="/")
 
-    def _note(self, done: int, message: Mapping[str, Any], on_step: Callable[[Any], None]) -> None:
+    def _note(self, done: int, message: Mapping[str, Any]) -> None:
         self.show(done=done, total=message.get("total", self._shown.total))
         if self._series == "checkpoint":
             self._state.time_for_checkpoint = self._shown.total / USUAL_RATE
-        if "step" in message:
-            on_step(message["step"])
         if "step" in message or done > self._furthest:
             self._furthest = 0 if "step" in message else done
             self._advance()

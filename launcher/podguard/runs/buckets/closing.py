@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 
-from podguard_entrypoint.agent.buckets import layout, manifests
-from podguard_entrypoint.agent.buckets.answers import BucketError
+from podguard_entrypoint.agent.buckets import layout
+from podguard_entrypoint.files.answers import BucketError
+from podguard_entrypoint.files.result_store import DamagedCopyError
 
 from ...buckets import stores
 from .. import checkpoints
@@ -19,20 +20,23 @@ def newest_checkpoint(context: Context) -> str | None:
     run, buckets = context.run, context.run.spec.buckets
     if not (buckets and run.spec.results.checkpoint_dir):
         return None
-    at_home, own = checkpoints.rank_at_home(run), run.bucket_folder if run.started else None
+    if not buckets.keys.access:  # the run has ended before, and was only collected again
+        return checkpoints.in_a_bucket(run)
+    rank, own = checkpoints.rank_at_home(run), run.bucket_folder if run.started else None
+    is_at_home = bool(rank and rank[0])
     try:
-        store = stores.connect(buckets.keys, context.timeouts)
-        if own and (manifest := manifests.latest(store, own)) and manifest["rank"] >= at_home:
+        best = stores.results_in(own, buckets.keys, context.timeouts).best() if own else None
+        if best and best.is_whole and best.rank >= rank:
             return own
-    except BucketError:
-        return None if at_home else own or buckets.checkpoint_from  # `--resume` will look again
-    return None if at_home else buckets.checkpoint_from
+    except (BucketError, DamagedCopyError):
+        return None if is_at_home else own or buckets.checkpoint_from  # `--resume` will look again
+    return None if is_at_home else buckets.checkpoint_from
 
 
 def finish(context: Context) -> None:
     """Put the final report in place of the pod's, and drop what a lost pod had half sent."""
     run, buckets = context.run, context.run.spec.buckets
-    if not (buckets and run.bucket_folder and run.started):
+    if not (buckets and buckets.keys.access and run.bucket_folder and run.started):
         return
     report = json.dumps(report_of(run, context.clock.now()), indent=2) + "\n"
     try:

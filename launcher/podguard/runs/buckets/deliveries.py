@@ -9,14 +9,14 @@ from typing import Any
 
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.agent.buckets import layout
-from podguard_entrypoint.agent.buckets.answers import BucketError
 from podguard_entrypoint.agent.buckets.orders import WAIT_AFTER_DELIVERY, Transfer
-from podguard_entrypoint.agent.protocol import Status
+from podguard_entrypoint.agent.protocol import Collected, Status
+from podguard_entrypoint.files.answers import BucketError
 
 from ...agent_client.channel import UnreachableError
 from ...buckets import stores
 from ...plumbing.clock import Timeouts
-from ...plumbing.units import counted, size
+from ...plumbing.units import size
 from ...records.attempt import Attempt, ResultState
 from ...records.conclusion import Conclusion, Outcome
 from ...records.lease import LeaseState
@@ -42,6 +42,9 @@ def wait_for(context: Context, attempt: Attempt) -> Mapping[str, Any] | None:
     orders.keep_up(status)
     channel.call("deliver")
     status = channel.status(status)
+    if not (status.transfer or status.delivered):  # neither end has the keys any more
+        attempt.bucket_was_failing = True
+        return None
     while not status.delivered:
         transfer = transfer_in(status)
         if has_failed(transfer, context.timeouts):
@@ -63,21 +66,12 @@ def wait_for(context: Context, attempt: Attempt) -> Mapping[str, Any] | None:
 
 def record(context: Context, attempt: Attempt, delivered: Mapping[str, Any]) -> None:
     """Note that the results are in the bucket, with the next save."""
-    notes = protocol.updated(protocol.Notes(), delivered["notes"])
     attempt.results = attempt.collected_to = ResultState.BUCKET
-    result_notes.record(context, attempt, notes, delivered["hints"], str(context.run.bucket_folder))
+    result_notes.record(context, attempt, Collected(**delivered))
 
 
 def announce(context: Context, delivered: Mapping[str, Any]) -> None:
-    notes = protocol.updated(protocol.Notes(), delivered["notes"])
-    place = str(context.run.bucket_folder)
-    result_notes.announce(context, notes, delivered["files"], delivered["bytes"], place)
-    if links := delivered["links"]:
-        text = f"A bucket cannot hold {counted(len(links), 'link')} to folders, such as {links[0]}."
-        context.say("links", text)
-    if renamed := delivered["renamed"]:
-        text = f"A bucket cannot hold the name of {counted(len(renamed), 'file')}, so see"
-        context.say("renamed", f"{text} {renamed[0]}{' and the like' * (len(renamed) > 1)}.")
+    result_notes.announce(context, Collected(**delivered), str(context.run.bucket_folder))
 
 
 def note_pod_gone(context: Context, attempt: Attempt, *, may_have_left: bool = True) -> None:

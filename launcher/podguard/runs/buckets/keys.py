@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from podguard_entrypoint.agent.buckets import layout, manifests
-from podguard_entrypoint.agent.buckets.answers import BucketError
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.answers import BucketError
+from podguard_entrypoint.files.result_store import DamagedCopyError
 
 from ...buckets import access, stores
 from ...records.spec import BucketKeys, Buckets
@@ -36,11 +36,11 @@ def can_fetch(context: Context, buckets: Buckets) -> bool:
     if not _can_read(context, buckets, buckets.keys):
         return False
     try:
-        store = stores.connect(buckets.keys, context.timeouts)
         for url in _runs_with_checkpoints(context, buckets):
-            if manifest := manifests.latest(store, url):
-                manifests.check_whole(store, url, manifest)
-    except BucketError:
+            store = stores.results_in(url, buckets.keys, context.timeouts)
+            if manifest := store.best():
+                store.check(manifest)
+    except (BucketError, DamagedCopyError):
         return False
     return True
 
@@ -50,7 +50,7 @@ def _can_read(context: Context, buckets: Buckets, keys: BucketKeys) -> bool:
     try:
         store = stores.connect(keys, context.timeouts)
         for url in _runs_with_checkpoints(context, buckets):
-            next(store.objects(f"{layout.checkpoints(url)}/"), None)
+            next(store.objects(f"{url}/"), None)
         return all(
             next(store.objects(each.url), None) if each.is_folder else store.find(each.url)
             for each in buckets.inputs

@@ -10,8 +10,11 @@ from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.agent.buckets.orders import BucketOrder, Transfer
 from podguard_entrypoint.agent.buckets.transfers import digest_of
 from podguard_entrypoint.agent.protocol import Ending, Status
+from podguard_entrypoint.files.local import entry_at
+from podguard_entrypoint.files.tree import sync
 
 from ...agent_client.channel import Channel
+from ...agent_client.pod_tree import PodTree
 from ...records.attempt import Attempt, Reason
 from ...records.conclusion import Conclusion, Outcome
 from ...records.spec import Buckets, Spec
@@ -28,7 +31,7 @@ _RENEW_EVERY = 4
 class Orders:
     """Sends a pod its bucket order, and keeps that up to date.
 
-    Does nothing for a run without buckets.
+    Does nothing for a run without buckets, or whose keys have been erased.
     """
 
     def __init__(self, context: Context, attempt: Attempt, channel: Channel) -> None:
@@ -41,7 +44,8 @@ class Orders:
         """Send the library unless the pod has it, and the order as it is now."""
         run = self._context.run
         if buckets := self._current():
-            self._channel.upload(buckets.library, run.library_path, lambda *_: None)
+            library = entry_at(str(run.library_path), buckets.library)._replace(version="whole")
+            sync([library], PodTree(self._channel, protocol.LIBRARY))
             self._channel.call("use_buckets", **self._order(buckets)._asdict())
 
     def keep_up(self, status: Status) -> None:
@@ -52,7 +56,9 @@ class Orders:
 
     def _current(self, *, has_failed: bool = False) -> Buckets | None:
         context, clock = self._context, self._context.clock
-        if (buckets := context.run.spec.buckets) and clock.awake() >= self._next_renewal:
+        if not ((buckets := context.run.spec.buckets) and buckets.keys.access):
+            return None
+        if clock.awake() >= self._next_renewal:
             self._next_renewal = clock.awake() + _RENEW_EVERY * context.timeouts.provider_poll
             keys.renew(context, buckets, after_a_failure=has_failed)
         return context.run.spec.buckets
@@ -64,8 +70,11 @@ class Orders:
             checkpoints.rank_at_home(self._context.run),
         )
         ran = [each for each in run.attempts if each.job_started and each is not self._attempt]
-        # Only the checkpoints of one run can be ranked, and any of this run's beats an earlier's.
-        places = (run.bucket_folder if ran else None, None if at_home else buckets.checkpoint_from)
+        # Only the copies of one run can be ranked, and any of this run's beats an earlier's.
+        places = (
+            run.bucket_folder if ran else None,
+            None if at_home[:1] == [True] else buckets.checkpoint_from,
+        )
         authorities = buckets.keys.access["authorities"]
         return BucketOrder(
             access=buckets.keys.access,
@@ -76,10 +85,10 @@ class Orders:
             inputs=[(each.path, each.url, each.is_folder) for each in buckets.inputs],
             setup_needs_inputs=buckets.setup_needs_inputs,
             output=run.bucket_folder,
-            checkpoints=[url for url in places if url and run.spec.results.checkpoint_dir],
-            home_checkpoint=at_home,
+            copies=[url for url in places if url],
+            home_copy=at_home,
             home_is_newest=bool(
-                ran and ran[-1].bucket_was_failing and at_home[:1] == [ran[-1].number]
+                ran and ran[-1].bucket_was_failing and at_home[1:2] == [ran[-1].number]
             ),
             report=report_of(run, context.clock.now()) | {"results": run.bucket_folder},
             conclusions=_conclusions(run.spec),

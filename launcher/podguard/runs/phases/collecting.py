@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 
 from podguard_entrypoint import durations
-from podguard_entrypoint.agent.protocol import EARLIER, MOST_FROM_ELSEWHERE
+from podguard_entrypoint.agent.protocol import Collected
+from podguard_entrypoint.files.tree import Progress
 
 from ...agent_client import output
-from ...agent_client.channel import AgentError, Progress, UnreachableError
-from ...agent_client.mirror import RemoteListing, listing_of
+from ...agent_client.channel import AgentError, UnreachableError
+from ...agent_client.pod_tree import listing_of
 from ...plumbing.units import size
 from ...records.attempt import Attempt, Reason, ResultState, Stage
-from .. import checkpoints, copies, permissions, result_notes
+from .. import copies, permissions, result_notes
 from ..buckets import deliveries
 from ..context import Context
 from .unreachable import Contact
@@ -37,7 +38,7 @@ def collect(context: Context, attempt: Attempt) -> None:
             _copy(context, attempt, progress)
         except UnreachableError as error:
             contact.note_no_answer(error)
-        except (AgentError, OSError) as error:
+        except copies.FAILURES as error:
             problem = copies.describe(error)
             _leave_in_pod(context, attempt, f"cannot be copied to {run.results_folder}: {problem}")
     return None
@@ -57,15 +58,17 @@ def keep(context: Context, attempt: Attempt) -> None:
     context.doing("Kept for debugging")
     channel, contact = context.channel(attempt), Contact(context, attempt)
     at_the_latest = clock.awake() + run.spec.limits.keep_on_failure  # if the clock is set back
+    sessions = 0
     while attempt.phase is Stage.KEEPING:
         is_over = clock.now() >= (attempt.keep_until or 0) or clock.awake() >= at_the_latest
-        if is_over or context.cancellation or context.is_over_budget(attempt):
+        if (is_over and not sessions) or context.cancellation or context.is_over_budget(attempt):
             return context.begin(attempt, Stage.COLLECTING)
         try:
-            channel.status()
+            sessions = channel.status().sessions
             contact.note_answer()
             clock.sleep(min(context.timeouts.retry, 1))
         except UnreachableError as error:
+            sessions = 0
             contact.note_no_answer(error)
     return None
 
@@ -74,28 +77,24 @@ def _copy(context: Context, attempt: Attempt, progress: Progress) -> None:
     run, channel = context.run, context.channel(attempt)
     while not (polled := output.poll(channel, run.output_path(attempt))).is_drained:
         progress(0, 0)
-    # An agent of the first release does not say, and without a job it has no baseline.
-    holds_results, was_kept = polled.status.holds_results, attempt.keep_until is not None
-    if was_kept and not (attempt.job_started if holds_results is None else holds_results):
+    if attempt.keep_until is not None and not (
+        polled.status.holds_results or polled.status.delivered
+    ):
         attempt.close_to_exec()
         return context.release(attempt)
     if run.bucket_folder and (delivered := deliveries.wait_for(context, attempt)):
         deliveries.record(context, attempt, delivered)
         _move_on(context, attempt)
         return deliveries.announce(context, delivered)
-    listing = copies.Copies(run, attempt, context.timeouts).finish(
-        progress,
-        with_checkpoint=not checkpoints.is_trusted(attempt),
-        any_size=attempt.takes_any_size,
-    )
-    if not listing.notes.only_results_left or permissions.may_run_again(attempt, run.spec):
-        return _collected(context, attempt, listing)
+    home = copies.Copies(run, attempt, context.timeouts)
+    listing, collected = home.finish(progress, any_size=attempt.takes_any_size)
+    if not listing.too_large or permissions.may_run_again(attempt, run.spec):
+        return _collected(context, attempt, collected)
     attempt.takes_any_size = True
     with contextlib.suppress(AgentError):  # a stop would wipe them, so the next round fetches them
         listing_of(channel, "moved-to-volume", progress)
-        largest = ", ".join(f"{path} ({size(n)})" for path, n in [*listing.notes.left.items()][:3])
-        limit = f"above the {size(MOST_FROM_ELSEWHERE)} that come home from there unasked"
-        _leave_in_pod(context, attempt, f"lie outside the job's folder, and are {limit}: {largest}")
+        text = f"stay in the pod, since the job wrote {copies.too_large(listing)}"
+        _leave_in_pod(context, attempt, f"{text}. Next time, --collect or --cache avoids that")
     return None
 
 
@@ -105,15 +104,11 @@ def _leave_in_pod(context: Context, attempt: Attempt, problem: str) -> None:
     context.release(attempt)
 
 
-def _collected(context: Context, attempt: Attempt, listing: RemoteListing) -> None:
-    run, entries, place = context.run, listing.entries or [], str(context.run.results_folder)
+def _collected(context: Context, attempt: Attempt, collected: Collected) -> None:
     attempt.results = attempt.collected_to = ResultState.HOME
-    result_notes.record(context, attempt, listing.notes, [entry.name for entry in entries], place)
+    result_notes.record(context, attempt, collected)
     _move_on(context, attempt)
-    result_notes.announce(context, listing.notes, len(entries), sum(e.size for e in entries), place)
-    if any(run.results_folder.glob(f"{EARLIER}*")):
-        text = f"Files that a later pod wrote anew are kept there in {EARLIER}*."
-        context.say("earlier", text)
+    result_notes.announce(context, collected, str(context.run.results_folder))
     with contextlib.suppress(UnreachableError):
         context.channel(attempt).call("release")
 

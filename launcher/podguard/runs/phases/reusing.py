@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 from podguard_entrypoint import durations
 
 from ...agent_client.channel import AgentError, UnreachableError
 from ...plumbing.units import counted
-from ...project.snapshot import Snapshot
 from ...records.attempt import Attempt, Reason, Stage
 from ...records.lease import LeaseState
-from .. import blaming
+from .. import blaming, result_notes
 from ..context import Context
 from .unreachable import Contact
 
-_MOST_NAMED = 5
+_LARGE = 100_000_000
 
 
 def offer(context: Context, attempt: Attempt) -> None:
@@ -27,21 +25,20 @@ def offer(context: Context, attempt: Attempt) -> None:
         lease.kept_since = clock.now()
         lease.kept_until = clock.now() + (wanted if affordable is None else min(wanted, affordable))
         context.save()
+    why: str | None = "it does not answer"
     for _ in pod.tries(context.timeouts.provider_poll):
         with contextlib.suppress(UnreachableError):
-            if not _is_kept(context, attempt, lease.kept_until - clock.now()):
-                break
-            lease.meter.ends_by = lease.kept_until
-            pod.move(LeaseState.KEPT)
-            text = f"Pod {pod.id} is kept for {durations.show(lease.kept_until - clock.now())}."
-            return context.say("kept", text)
-    why = (
-        "the --budget is spent"
-        if context.is_over_budget(attempt)
-        else "it is not fit for another run"
-    )
+            why = _obstacle_to_keeping(context, attempt, lease.kept_until - clock.now())
+            break
+    if why is None:
+        lease.meter.ends_by = lease.kept_until
+        pod.move(LeaseState.KEPT)
+        text = f"Pod {pod.id} is kept for {durations.show(lease.kept_until - clock.now())}."
+        return context.say("kept", text)
+    why = "the --budget is spent" if context.is_over_budget(attempt) else why
     context.say("not-kept", f"The pod is not kept, since {why}.")
-    lease.kept_since = lease.kept_until = None
+    if not lease.was_entered:
+        lease.kept_since = lease.kept_until = None
     return pod.move(LeaseState.DELETING)
 
 
@@ -57,22 +54,28 @@ def take(context: Context, attempt: Attempt) -> None:
             blaming.blame_agents_error(context, attempt, error)
 
 
-def _is_kept(context: Context, attempt: Attempt, seconds: float) -> bool:
-    with contextlib.suppress(AgentError):
-        return seconds > 0 and context.channel(attempt).call("keep", seconds=seconds)[0]["is_kept"]
-    return False
+def _obstacle_to_keeping(context: Context, attempt: Attempt, seconds: float) -> str | None:
+    if seconds <= 0:
+        return "its time is up"
+    try:
+        answer, _ = context.channel(attempt).call("keep", seconds=seconds)
+    except AgentError as error:
+        return f"its agent has failed: {error}"
+    attempt.lease.was_entered = answer["is_entered"]
+    return answer["obstacle"] and str(answer["obstacle"])
 
 
 def _take(context: Context, attempt: Attempt) -> None:
     run, lease = context.run, attempt.lease
-    setup = run.spec.task.fingerprints["setup"]
-    more: dict[str, Any] = {}  # an older agent takes neither
-    if run.batch:
-        more = {"lifetime": context.affordable_seconds(attempt), "is_of_a_batch": True}
-    answer, _ = context.channel(attempt).call("take", run=run.id, setup=setup, **more)
+    answer, _ = context.channel(attempt).call(
+        "take",
+        run=run.id,
+        setup=run.spec.task.fingerprints["setup"],
+        cache=run.spec.results.cache,
+        lifetime=context.affordable_seconds(attempt),
+    )
     if not answer["is_taken"]:
         return context.give_up(attempt, Reason.LOST, "The kept pod can no longer be had.")
-    Snapshot(run.folder).prepare_changes(answer["altered"], run.spec.results.checkpoint_dir)
     attempt.swapped_torch = attempt.swapped_torch if answer["has_setup"] else None
     context.begin(attempt, Stage.WORKING)
     text = f"Took pod {lease.pod_id} ({lease.offer.gpu}), which run {lease.taken_from} had kept."
@@ -81,8 +84,9 @@ def _take(context: Context, attempt: Attempt) -> None:
     if answer["commands"]:
         text += f" {counted(answer['commands'], 'command')} of `podguard exec` will go on there."
     context.say("taken", text)
-    if left := answer["downloads"]:
-        shown = ", ".join(left[:_MOST_NAMED]) + " and more" * (len(left) > _MOST_NAMED)
-        text = f"What the last job wrote to {shown} is taken for downloads, and stays."
-        context.say("downloads-stay", text)
+    if cleared := answer["cleared"]:
+        text = f"Cleared what the last job had left: {result_notes.with_sizes(cleared)}."
+        if sum(cleared.values()) >= _LARGE:
+            text += " If it can be made again and is worth keeping, name it with --cache."
+        context.say("cleared", text)
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from ...agent_client.channel import AgentError, UnreachableError
-from ...agent_client.mirror import listing_of
+from ...agent_client.pod_tree import listing_of
 from ...leases import releasing
 from ...leases.pod import UnconfirmedError
 from ...records.attempt import Attempt, Reason
@@ -22,7 +22,7 @@ def stop(context: Context, attempt: Attempt) -> None:
         return context.give_up(attempt, Reason.CANCELLED, "The pod's disk was given up.")
     context.doing("Stopping the pod")
     with contextlib.suppress(UnreachableError, AgentError):  # a stop may wipe all but the volume
-        listing_of(context.channel(attempt), "moved-to-volume", lambda *_: None)
+        listing_of(context.channel(attempt), "moved-to-volume")
     try:
         exists = releasing.stop(pod)
     except UnconfirmedError as problem:

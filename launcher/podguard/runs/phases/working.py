@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import signal
-from pathlib import Path
 from typing import Any
 
 from podguard_entrypoint import durations
 from podguard_entrypoint.agent import protocol
 from podguard_entrypoint.agent.protocol import Status
 from podguard_entrypoint.agent.workflow import GRACE
+from podguard_entrypoint.files.tree import sync
 
 from ...agent_client import orders, output
 from ...agent_client.channel import AgentError, UnreachableError
 from ...agent_client.output import Polled
+from ...agent_client.pod_tree import PodTree
 from ...plumbing.units import size
 from ...project.snapshot import Snapshot
 from ...records.attempt import Attempt, Exited, Interrupted, Killed, Reason, Stage, Unknown
@@ -98,8 +99,11 @@ class _Worker:
         if status.usage and status.job_age is not None:
             used = protocol.updated(protocol.Usage(), status.usage)
             self._job_watch.note(used, has_ended=status.ending is not None)
-        for text in self.copies.warnings():
-            context.say("copy-failed", text, level="warning")
+        for subject, text in self.copies.warnings():
+            if subject == copies.TOO_LARGE:
+                self._job_watch.alert(subject, text)
+            else:
+                context.say("copy-failed", text, level="warning")
         if status.ending == protocol.Ending.FINISHED and attempt.job_exit_code is None:
             attempt.note_exit(status.exit_code or 0)  # before the rest of the output has come
             context.save()
@@ -163,7 +167,11 @@ class _Worker:
             self.copies.keep_up()
         else:
             self.copies.stop()
-            self.copies.note_obstacle(transfer.obstacle, has_copy=transfer.has_checkpoint)
+            self.copies.note_checkpoint(
+                transfer.obstacle,
+                has_copy=transfer.has_checkpoint,
+                started_over=transfer.started_over,
+            )
 
     def _accepts(self, status: Status) -> bool:
         """Judge the first gate, once for each start of the container."""
@@ -175,16 +183,10 @@ class _Worker:
         return self._accepted_boot == status.boots
 
     def _prepare(self, status: Status) -> None:
-        run, snapshot = self._context.run, Snapshot(self._context.run.folder)
         install = installing.order_for(self._context, self._attempt)
-        more: dict[str, Any] = {"install": install} if install else {}  # older agents take none
-        if status.taken_by == run.id:
-            project, more["outdated"] = snapshot.changes()
-        else:
-            project = snapshot.whole()
-        digests = self._upload(project, "changes" if "outdated" in more else "project")
+        self._upload(status)
         self._orders.give()
-        self._channel.call("prepare", digests=digests, **more)
+        self._channel.call("prepare", install=install)
 
     def _note_start(self, status: Status) -> None:
         """Record whether and when the job started.
@@ -210,8 +212,6 @@ class _Worker:
 
     def _note_clock(self, status: Status) -> None:
         """Notice that our clock was set before the job starts. After that, its age tells."""
-        if status.clock is None:
-            return
         (boots, before), lead = self._lead, self._context.clock.now() - status.clock
         self._lead = (status.boots, lead)
         is_set = boots == status.boots and abs(lead - before) > _CLOCK_JUMP
@@ -239,28 +239,29 @@ class _Worker:
         if is_first:
             blaming.announce_pass(context, report)
         self._orders.give()  # with a report that has the job's start
-        idle_timeout = context.run.spec.limits.idle_timeout  # never set with an older agent
-        more: dict[str, Any] = {"idle_timeout": idle_timeout} if idle_timeout else {}
-        self._channel.call("go", **more)
+        self._channel.call("go", idle_timeout=context.run.spec.limits.idle_timeout)
 
-    def _upload(self, project: Path, label: str) -> dict[str, str]:
-        context, archives = self._context, {"project": project}
-        if checkpoint := checkpoints.to_upload(context, self._attempt):
-            archives["checkpoint"] = checkpoint
+    def _upload(self, status: Status) -> None:
+        """Send what the pod lacks of the project, and of the job's files from an earlier pod."""
+        context, attempt, sizes = self._context, self._attempt, [0]
 
         def progress(done: int, total: int) -> None:
             self._contact.note_answer()
+            sizes[-1] = total
             context.doing(f"Uploading: {size(done)} of {size(total)}")
-            if context.reason_to_stop(self._attempt):
+            if context.reason_to_stop(attempt):
                 raise UnreachableError("the upload was broken off")
 
-        digests = {name: self._channel.upload(name, p, progress) for name, p in archives.items()}
-        sizes = zip(
-            (label, "checkpoint"), (p.stat().st_size for p in archives.values()), strict=False
-        )
-        sent = " and ".join(f"the {name} ({size(count)})" for name, count in sizes)
-        context.say("uploaded", f"Uploaded {sent}.")
-        return digests
+        if not status.has_run_here:
+            project = PodTree(self._channel, protocol.PROJECT)
+            if sync(Snapshot(context.run.folder).entries(), project, progress, prune=True):
+                raise OSError(f"the project's copy in {context.run.folder} is damaged")
+        what = "changes" if attempt.lease.taken_from else "project"
+        text = f"Uploaded the {what} ({size(sizes[0])})"
+        sizes.append(0)
+        if checkpoints.upload(context, attempt, progress):
+            text += f" and the job's last copy ({size(sizes[1])})"
+        context.say("uploaded", f"{text}.")
 
     def _end_early(self, reason: Reason, message: str) -> None:
         context, attempt, cancellation = self._context, self._attempt, self._context.cancellation

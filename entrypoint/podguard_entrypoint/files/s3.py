@@ -15,12 +15,13 @@ from botocore.exceptions import BotoCoreError, ClientError
 from s3transfer import exceptions
 from s3transfer.manager import TransferConfig, TransferManager
 
-from .answers import BucketError, Object
-from .orders import Access
+from .answers import Access, BucketError, Object
+from .tree import Entry
 
 _AT_ONCE = 16
 _QUEUED = 200
 _PART = 16 << 20
+_LARGEST_PLAIN_COPY = 5 * 10**9
 _BLOCK = 1 << 20
 _HAS_CHANGED = getattr(exceptions, "S3DownloadFailedError", BotoCoreError)  # in later releases
 _FAILURES = (BotoCoreError, exceptions.RetriesExceededError, _HAS_CHANGED)
@@ -105,21 +106,44 @@ class S3Client:
                 self._call("abort_multipart_upload", url, UploadId=row["UploadId"])
 
     def upload(
-        self, files: Iterable[tuple[str, str]], on_bytes: OnBytes
+        self, files: Iterable[tuple[Entry, str]], on_bytes: OnBytes
     ) -> Iterator[BucketError | OSError | None]:
-        """Send each path to its URL, several at once. Yield, in order, what went wrong with it."""
+        """Send each file to its URL, several at once. Yield, in order, what went wrong with it.
 
-        def start(manager: Any, file: tuple[str, str]) -> Any:
-            return manager.upload(file[0], *_split(file[1]), subscribers=[_Watcher(on_bytes)])
+        Of a file that has grown, only the listed size is sent. Its time and mode go into the
+        object's metadata, under the names that rclone and s3fs read.
+        """
 
-        for (_, url), future in self._transfers(files, start):
+        def start(manager: Any, file: tuple[Entry, str]) -> Any:
+            entry, url = file
+            metadata = {"mtime": f"{entry.modified / 1e9:.6f}", "mode": str(entry.mode)}
+            watcher = _Watcher(on_bytes, Object(url, entry.size, ""))
+            return manager.upload(entry.path, *_split(url), {"Metadata": metadata}, [watcher])
+
+        for (entry, url), future in self._transfers(files, start):
             try:
                 with _translated():
                     future.result()
-                is_in_parts = future.meta.size >= _PART
-                if is_in_parts and getattr(self.find(url), "size", None) != future.meta.size:
+                if entry.size >= _PART and getattr(self.find(url), "size", None) != entry.size:
                     raise BucketError(f"the store has not put {url} together whole")
             except (BucketError, OSError) as error:
+                yield error
+            else:
+                yield None
+
+    def copy(self, objects: Iterable[tuple[str, str, int]]) -> Iterator[BucketError | None]:
+        """Have the store copy each URL to another, given its size. Yield what went wrong."""
+
+        def start(manager: Any, each: tuple[str, str, int]) -> Any:
+            source = dict(zip(("Bucket", "Key"), _split(each[0])))
+            watcher = _Watcher(lambda _: None, Object(each[0], each[2], ""))
+            return manager.copy(source, *_split(each[1]), subscribers=[watcher])
+
+        for _, future in self._transfers(objects, start, in_parts_from=_LARGEST_PLAIN_COPY):
+            try:
+                with _translated():
+                    future.result()
+            except BucketError as error:
                 yield error
             else:
                 yield None
@@ -139,9 +163,9 @@ class S3Client:
             yield path
 
     def _transfers(
-        self, items: Iterable[Any], start: Callable[[Any, Any], Any]
+        self, items: Iterable[Any], start: Callable[[Any, Any], Any], in_parts_from: int = _PART
     ) -> Iterator[tuple[Any, Any]]:
-        config = TransferConfig(_PART, _PART, _AT_ONCE, max_io_queue_size=100)
+        config = TransferConfig(in_parts_from, _PART, _AT_ONCE, max_io_queue_size=100)
         pending: deque[tuple[Any, Any]] = deque()
         with TransferManager(self._client, config) as manager:
             for item in items:

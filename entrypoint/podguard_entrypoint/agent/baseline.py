@@ -1,0 +1,63 @@
+"""The files that a job found, against which its results and a used pod's leftovers are told."""
+
+from __future__ import annotations
+
+import os
+
+from .. import storage
+from ..files.tree import is_within
+from .places import Places, Scan
+from .state import AgentState, own_folder
+
+FOLDER = "folder"
+
+
+def stamp(status: os.stat_result) -> str:
+    """Return what changes with a file, and is the same on every pod that has its volume."""
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def stamps_of(scan: Scan) -> dict[str, str]:
+    folders = dict.fromkeys((*scan.folders, *scan.software), FOLDER)
+    return {**folders, **{path: stamp(status) for path, status in scan.files.items()}}
+
+
+def exists(state: AgentState) -> bool:
+    """Whether a job has been made ready on this volume, by this attempt or an earlier one."""
+    return os.path.exists(path_on_the_volume(state))
+
+
+def record(state: AgentState, stamps: dict[str, str] | None = None) -> None:
+    """Note what the job finds. Each part lies on the disk that it tells of, and goes with it.
+
+    What an earlier attempt has noted of this volume stands.
+    """
+    stamps = stamps_of(Places(state).scan()) if stamps is None else stamps
+    on_the_volume = {path: each for path, each in stamps.items() if is_within(path, state.volume)}
+    others = {path: each for path, each in stamps.items() if path not in on_the_volume}
+    storage.save(_path_in_the_container(state), others)
+    if not exists(state):
+        storage.save(path_on_the_volume(state), on_the_volume)
+
+
+def load(state: AgentState) -> dict[str, str]:
+    if not os.path.exists(_path_in_the_container(state)):
+        state.update(was_wiped=exists(state))
+        record(state)
+    return {
+        **storage.load(_path_in_the_container(state)),
+        **storage.load(path_on_the_volume(state)),
+    }
+
+
+def forget(state: AgentState) -> None:
+    for path in filter(os.path.exists, (path_on_the_volume(state), _path_in_the_container(state))):
+        os.unlink(path)
+
+
+def path_on_the_volume(state: AgentState) -> str:
+    return os.path.join(state.run_folder, "baseline.json")
+
+
+def _path_in_the_container(state: AgentState) -> str:
+    return os.path.join(own_folder(), f"baseline-{os.path.basename(state.folder)}.json")

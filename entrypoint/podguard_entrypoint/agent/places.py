@@ -1,0 +1,190 @@
+"""The places in a pod where a job can write, and which of them are caches or installed software."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import Dict, Iterable, NamedTuple
+
+from ..files.manifests import CHECKPOINT
+from ..files.tree import is_within
+from ..tables import load
+from .state import AgentState, own_folder
+
+_AGENTS_FILES = re.compile(r"attempt-([0-9a-z-]+-)?\d+|(baseline|finished)\.json.*|\.podguard")
+_IN_A_VENV = frozenset(
+    {"pyvenv.cfg", "CACHEDIR.TAG", "bin", "etc", "include", "lib", "lib64", "man", "share"}
+)
+
+Statuses = Dict[str, os.stat_result]
+
+
+class Root(NamedTuple):
+    name: str
+    path: str
+    shown: str
+    """How people write its path."""
+
+
+class Scan(NamedTuple):
+    files: Statuses
+    """With links and special files."""
+    folders: set[str]
+    software: set[str]
+    """The folders that were passed over, as are the next."""
+    caches: set[str]
+
+
+class Places:
+    def __init__(self, state: AgentState) -> None:
+        plan, job = state.plan, state.job_folder
+        self._state = state
+        self.home = os.path.realpath(os.path.expanduser("~"))
+        temporary = os.environ.get("TMPDIR") or "/tmp"
+        self.roots = [
+            Root("job", job, ""),
+            Root("parent", state.run_folder, ".."),
+            Root("home", self.home, "~"),
+            Root("tmp", os.path.realpath(temporary), "/tmp"),
+            Root("volume", state.volume, state.volume),
+            Root("disk", "/", "/"),
+        ]
+        self.checkpoint = (
+            self.resolve(plan.checkpoint_dir) if plan and plan.checkpoint_dir else None
+        )
+        self.declared = [self.resolve(path) for path in (plan.cache if plan else ())]
+        of_tools = [f"~/{path}" for path in load("files")["caches_in_the_home_folder"]]
+        self.caches = {
+            path
+            for path in (*map(self.resolve, (*of_tools, *state.tool_caches)), *self.declared)
+            if not any(is_within(root.path, path) for root in self.roots)
+        }
+
+    def resolve(self, path: str) -> str:
+        return os.path.realpath(os.path.join(self._state.job_folder, os.path.expanduser(path)))
+
+    def root_of(self, path: str) -> Root:
+        return max((r for r in self.roots if is_within(path, r.path)), key=lambda r: len(r.path))
+
+    def place_of(self, path: str, *, may_be_the_checkpoint: bool = True) -> str:
+        if may_be_the_checkpoint and self.checkpoint and is_within(path, self.checkpoint):
+            return f"{CHECKPOINT}:{below(path, self.checkpoint)}"
+        root = self.root_of(path)
+        return f"{root.name}:{below(path, root.path)}"
+
+    def path_of(self, place: str) -> str:
+        name, _, rest = place.partition(":")
+        tops = {CHECKPOINT: self.checkpoint, **{root.name: root.path for root in self.roots}}
+        return os.path.normpath(os.path.join(tops[name] or self._state.job_folder, rest))
+
+    def shown(self, path: str) -> str:
+        root = self.root_of(path)
+        return os.path.join(root.shown, below(path, root.path))
+
+    def outlasts_the_pod(self, path: str) -> bool:
+        plan = self._state.plan
+        return bool(plan and plan.lasting_volume) and is_within(path, self._state.volume)
+
+    def scan(self, more_caches: Iterable[str] = ()) -> Scan:
+        """Return all that is not a cache or installed software.
+
+        Other runs write to a network volume, so only this run's folder counts there. A machine
+        that is not the pod's own is searched only where the pod has its folders.
+        """
+        state = self._state
+        tops = [root.path for root in self.roots if root.name != "disk" or state.has_own_container]
+        if (own := self.checkpoint) and not any(is_within(own, top) for top in tops):
+            tops += filter(os.path.isdir, [own])
+        tops = [
+            top
+            for top in tops
+            if is_within(top, state.run_folder) or not self.outlasts_the_pod(top)
+        ]
+        in_home = (f"{self.home}/{path}" for path in load("files")["software_in_the_home_folder"])
+        apart = {*tops, state.volume, os.path.realpath(own_folder()), *in_home}
+        apart.add(os.path.join(os.path.dirname(state.run_folder), "caches"))
+        system = re.compile("|".join(load("files")["system"]))
+        software = frozenset(load("files")["software_anywhere"])
+        found, caches = Scan({}, set(), set(), set()), {*self.caches, *more_caches}
+        pending = [(top, True) for top in dict.fromkeys(tops)][::-1]
+        while pending:
+            folder, is_top = pending.pop()
+            children = _children_of(folder, must_be_read=is_within(folder, state.job_folder))
+            if not is_top and is_environment(folder, children):
+                found.software.add(folder)
+                continue
+            if not is_top and "CACHEDIR.TAG" in children and "pyvenv.cfg" not in children:
+                found.caches.add(folder)
+                continue
+            found.folders.add(folder)
+            is_near_the_top = folder.count("/") < 3
+            for name, child in children.items():
+                path = child.path
+                if path in apart or (is_near_the_top and system.fullmatch(path)):
+                    continue
+                if folder == state.run_folder and _AGENTS_FILES.fullmatch(name):
+                    continue
+                _sort(found, pending, child, caches, software)
+        return found
+
+
+def is_environment(folder: str, names: Iterable[str] | None = None) -> bool:
+    """Whether a folder holds only installed packages. After `python -m venv .` it has more."""
+    names = _children_of(folder, must_be_read=False) if names is None else names
+    if "pyvenv.cfg" in names:
+        return all(each in _IN_A_VENV or each[0] == "." for each in names)
+    parent, name = os.path.split(folder)
+    return "conda-meta" in names or (name in _IN_A_VENV and os.path.exists(f"{parent}/pyvenv.cfg"))
+
+
+def statuses_under(top: str) -> Statuses:
+    """Return every file and link at or under a path."""
+    found, pending = {}, [top]
+    while pending:
+        for child in _children_of(pending.pop(), must_be_read=False).values():
+            with contextlib.suppress(OSError):
+                if child.is_dir(follow_symlinks=False):
+                    pending.append(child.path)
+                else:
+                    found[child.path] = child.stat(follow_symlinks=False)
+    with contextlib.suppress(OSError):
+        found.update({top: os.stat(top)} if os.path.isfile(top) else {})
+    return found
+
+
+def below(path: str, folder: str) -> str:
+    return path[len(folder) :].lstrip("/")
+
+
+def _sort(
+    found: Scan,
+    pending: list[tuple[str, bool]],
+    child: os.DirEntry[str],
+    caches: set[str],
+    software: frozenset[str],
+) -> None:
+    try:
+        if child.path in caches:
+            found.caches.add(child.path)
+        elif not child.is_dir(follow_symlinks=False):
+            found.files[child.path] = child.stat(follow_symlinks=False)
+        elif child.name in software:
+            found.software.add(child.path)
+        else:
+            pending.append((child.path, False))
+    except (FileNotFoundError, PermissionError):  # the job goes on working
+        pass
+
+
+def _children_of(folder: str, *, must_be_read: bool) -> dict[str, os.DirEntry[str]]:
+    """A folder of the job's that cannot be read must not pass for an empty one."""
+    try:
+        with os.scandir(folder) as children:
+            return {child.name: child for child in children}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except PermissionError:
+        if must_be_read:
+            raise
+        return {}

@@ -1,0 +1,1 @@
+"""Moves files between this machine, a pod and a bucket: one `Tree`, and one `sync`."""

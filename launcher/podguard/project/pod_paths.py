@@ -1,0 +1,47 @@
+"""Checks the paths in the pod that --cache and --checkpoint-dir name."""
+
+from __future__ import annotations
+
+import itertools
+import posixpath
+import re
+from collections.abc import Sequence
+
+from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.tree import is_within
+from podguard_entrypoint.tables import load
+
+from ..buckets import urls
+
+
+def check(
+    checkpoint: str | None, caches: Sequence[str], collect: Sequence[str], volume_path: str
+) -> None:
+    """Refuse a path that is no place of its own, or that overlaps another."""
+    job = f"{volume_path}/.podguard/run/job"
+
+    def in_full(path: str) -> str:
+        return posixpath.normpath(posixpath.join(job, re.sub(r"^(~|/+root)(?=/|$)", "/root", path)))
+
+    named = [("--checkpoint-dir", checkpoint)] if checkpoint is not None else []
+    named += [("--cache", path) for path in caches]
+    for option, path in named:
+        example = "data" if option == "--cache" else "checkpoints"
+        if urls.is_url(path):
+            raise UsageError(f"{option} takes a path, not the URL {path}; --output takes a bucket")
+        if re.search(r"[*?\0]|^~[^/]|\$", path):
+            raise UsageError(f"{option} takes one plain path, without a pattern or $, not {path!r}")
+        holds_more = any(is_within(top, in_full(path)) for top in (job, "/root", "/tmp", "/usr"))
+        is_ours = is_within(in_full(path), f"{volume_path}/.podguard")
+        is_of_the_system = re.match(f"({'|'.join(load('files')['system'])})(/|$)", in_full(path))
+        if (
+            holds_more
+            or is_of_the_system
+            or (is_ours and not is_within(in_full(path), posixpath.dirname(job)))
+        ):
+            raise UsageError(f"{option} takes a path of its own, such as {example}, not {path!r}")
+    pairs = [*itertools.combinations(named, 2)]
+    pairs += [(("--cache", cache), ("--collect", path)) for cache in caches for path in collect]
+    for (option, path), (other_option, other) in pairs:
+        if is_within(in_full(path), in_full(other)) or is_within(in_full(other), in_full(path)):
+            raise UsageError(f"{option} {path} and {other_option} {other} overlap")
