@@ -1,230 +1,194 @@
-"""Runs that an earlier release began, taken over by today's while they are live."""
+"""Runs that are unfinished at an upgrade: today's, with their rows put back into version 4."""
 
-import io
 import json
 import os
-import subprocess
-import sys
-import tarfile
-from dataclasses import replace
+import sqlite3
+from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from podguard.images import label, memory
+from podguard.agent_client.channel import Channel
+from podguard.plumbing import locks
 from podguard.records.store import Store
-from podguard.runs.checkpoints import last_checkpoint
-from podguard.schedules.store import Schedules
-from podguard.sim.apis import vast
-from podguard_entrypoint import archive
-from podguard_entrypoint.facts import Build, Library
-from tests.support import ROOT, eventually, run, write
+from podguard.runs import ownership
+from podguard.service import cancelling
+from tests.support import eventually, write
 from tests.support.rentals import (
-    PODGUARD,
     SLEEPS,
     kill_the_launcher,
     only_pod,
     podguard,
     podguard_json,
-    results,
-    wait_for,
+    start,
+    start_job,
 )
 
 pytestmark = pytest.mark.slow
 
-RELEASES = ("b1f3a66", "e05b06a")
-FIRST_WITH_BATCHES = "6fb3610"
+SECRET = "a-token-of-the-job"
+TO_VERSION_4 = """
+    CREATE TABLE runs AS SELECT * FROM run_records;
+    CREATE TABLE batches AS SELECT * FROM batch_records;
+    CREATE TABLE leases AS SELECT * FROM lease_records;
+    DROP TABLE run_records; DROP TABLE batch_records; DROP TABLE lease_records;
+    UPDATE runs SET document = as_in_version_4(document);
+    UPDATE batches SET document = as_in_version_4(document);
+    PRAGMA user_version = 4;
+"""
 
 
-@pytest.fixture(params=RELEASES)
-def release(request, tmp_path, monkeypatch):
-    """Unpack an earlier release, and return the variables that make `podguard` mean that one."""
-    monkeypatch.setattr(vast, "_arrives", lambda _: True)  # or its pod would never have started
-    sources = run("git", "archive", request.param, "entrypoint", "launcher", cwd=ROOT, text=False)
-    if sources.returncode:
-        pytest.skip("needs the repository's history")
-    with tarfile.open(fileobj=io.BytesIO(sources.stdout)) as packed:
-        packed.extractall(tmp_path / "release", filter="data")
-    path = [*map(str, (tmp_path / "release").iterdir()), os.environ["PYTHONPATH"]]
-    return {"PYTHONPATH": os.pathsep.join(path)}
+def state():
+    return Path(os.environ["PODGUARD_HOME"])
+
+
+def as_in_version_4(text):
+    work = json.loads(text)
+    work["spec"]["wish"] = work["spec"].pop("gpu_filter")
+    del work["release"]
+    return json.dumps(work)
+
+
+def make_old():
+    with closing(sqlite3.connect(state() / "runs.db")) as database:
+        database.create_function("as_in_version_4", 1, as_in_version_4)
+        database.executescript(f"PRAGMA secure_delete = ON; BEGIN; {TO_VERSION_4} COMMIT")
+    for path in state().glob("unfinished/*.run"):
+        path.with_suffix(".json").write_text(as_in_version_4(path.read_text()))
+        path.unlink()
+
+
+def sql(query):
+    with closing(sqlite3.connect(state() / "runs.db")) as database, database:
+        return database.execute(query).fetchall()
 
 
 @pytest.fixture
-def begin(release):
-    """Return a function that starts a job with that release, and then kills its launcher.
-
-    Only `until` lets today's code open the store, after which that release no longer can.
-    """
-
-    def start(source, *options, until=None, kill=True):
-        write({"job.py": source})
-        process = subprocess.Popen(
-            [*PODGUARD, "run", "job.py", *options],
-            env=os.environ | release,
-            stdout=subprocess.PIPE,
-        )
-        assert process.stdout.readline() == b"ready\n"
-        listed = podguard_json("ps", env=release)
-        assert "batches" not in listed, "it is today's"
-        run_id = listed["runs"][0]["id"]
-        if until:
-            eventually(lambda: until(Store().find(run_id)))
-        if not kill:
-            return run_id, process
-        kill_the_launcher(process, run_id)
-        return run_id
-
-    return start
+def simulator(cloud):
+    """Its pods are deleted in the end, since many tests are about leaving one alone."""
+    started = cloud()
+    yield started
+    with started.world.lock:
+        for pod in list(started.world.living):
+            started.world.delete(pod, "fault")
 
 
-def test_all_that_a_release_left_is_opened_attached_collected_and_swept(cloud, release, begin):
-    simulator = cloud()
-
-    def writes(name):
-        return f"print('ready')\n{wait_for(f'../{name}')}open({name!r}, 'w').write('1')"
-
-    write({"once.py": "print('done'); open('finished', 'w').write('1')"})
-    finished = json.loads(
-        podguard("run", "once.py", "--json", env=release).stdout.partition("\n")[2]
-    )
-    podguard("schedule", "add", "daily", "--cron", "@daily", "--", "once.py", env=release)
-    stopped = begin(writes("stopped"), "--linger", "1s")
-    Path("../stopped").touch()
-    eventually(lambda: [pod.state for pod in simulator.world.living] == ["stopped"])
-    running = begin(writes("running"))
-    before = podguard_json("schedule", "list", env=release)
-
-    listed = {each["id"]: each for each in podguard_json("ps", "--all")["runs"]}
-    assert list(listed) == [running, stopped, finished["id"]]
-    assert all(
-        listed[finished["id"]][key] == finished[key] for key in finished if key != "attempts"
-    )
-    assert finished["attempts"][0].items() <= listed[finished["id"]]["attempts"][0].items()
-    assert podguard("logs", finished["id"]).stdout == "done\n"
-    assert podguard_json("schedule", "list") == before
-
-    assert podguard("attach", stopped).returncode == 0
-    assert [(a["run"], a["action"]) for a in podguard_json("sweep")["actions"]] == [
-        (running, "resumed")
-    ]
-    Path("../running").touch()
-    assert podguard("attach", running).returncode == 0
-    assert results() == {"finished": b"1", "stopped": b"1", "running": b"1"}
-    assert (podguard_json("sweep")["actions"], len(simulator.world.pods)) == ([], 3)
-
-    schedules = Schedules()
-    schedules.save(replace(schedules.all()[0], handled_until=0))
-    (slot,) = podguard_json("schedule", "tick")["slots"]
-    assert podguard("attach", slot["run"]).stdout == "done\n"
+@pytest.fixture
+def old_run(simulator):
+    """The id of a run whose job is running, and whose supervisor is dead."""
+    process, run_id = start_job(SLEEPS, "--env", f"TOKEN={SECRET}")
+    kill_the_launcher(process, run_id)
+    make_old()
+    return run_id
 
 
-def test_a_supervisor_of_that_release_goes_on_after_the_store_is_migrated(cloud, begin):
-    cloud()
-    run_id, launcher = begin(SLEEPS, until=bool, kill=False)
-    assert podguard_json("sweep")["actions"][0]["action"] == "spared"
-    assert (podguard("cancel", run_id).returncode, results()) == (0, {"partial": b"x"})
-    launcher.communicate()
-    assert launcher.returncode == 143
-
-
-@pytest.mark.parametrize("provider", ["runpod", "vast"])
-def test_a_running_job_is_attached_and_collected(cloud, begin, provider):
-    cloud(provider=provider)
-    source = f"open('a', 'w').write('1'); print('ready')\n{wait_for('../go')}os.symlink('a', 'b')"
-    run_id = begin(source, until=lambda begun: (begun.results_folder / "a").exists())
-    Path("../go").touch()
-    done = podguard("attach", run_id)
-    assert (done.returncode, results()) == (0, {"a": b"1", "b": b"1"}), done.stderr
-
-
-def test_a_pod_that_stopped_itself_with_results_is_collected(cloud, begin):
-    simulator = cloud()
-    run_id = begin(
-        f"print('ready')\n{wait_for('../go')}open('a', 'w').write('1')", "--linger", "1s"
-    )
-    Path("../go").touch()
-    eventually(lambda: only_pod(simulator).state == "stopped")
-    assert (podguard("attach", run_id).returncode, results()) == (0, {"a": b"1"})
-
-
-def test_a_sweep_takes_a_running_job_up(cloud, begin):
-    cloud()
-    run_id = begin(f"print('ready')\n{wait_for('../go')}open('a', 'w').write('1')")
-    assert podguard("sweep").returncode == 0
-    Path("../go").touch()
-    eventually(lambda: Store().find(run_id).ended)
-    assert results() == {"a": b"1"}
-
-
-@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
-def test_a_pod_that_a_release_has_kept_is_left_alone_by_a_batch_and_can_be_deleted(cloud, release):
-    cloud()
-    write({"job.py": ""})
-    keeper = podguard_json("run", "job.py", "--keep", "10m", env=release)["id"]
-    done = podguard("run", "job.py", "--each", "n=1,2", "--", "{n}")
-    assert (done.returncode, "another version of podguard rented it" in done.stderr) == (0, True)
-    assert podguard("cancel", keeper).returncode == 0
-
-
-@pytest.mark.parametrize("release", [FIRST_WITH_BATCHES], indirect=True)
-def test_a_live_batch_goes_on_with_the_agent_and_pod_that_it_began_with(cloud, release):
-    simulator = cloud()
-    write({"job.py": f"import sys; print('ready')\n{wait_for('../go')}open(sys.argv[1], 'w')"})
-    options = ("--each", "n=a,b", "--parallel", "1", "--budget", "5", "--", "{n}")
-    process = subprocess.Popen(
-        [*PODGUARD, "run", "job.py", *options], env=os.environ | release, stdout=subprocess.PIPE
-    )
-    assert process.stdout.readline().endswith(b"] ready\n")
+@pytest.fixture
+def old_batch(simulator):
+    write({"job.py": SLEEPS})
+    process = start("job.py", "--each", "n=1,2", "--parallel", "1", "--", "{n}")
+    assert process.stdout.readline().endswith("ready\n")
     (batch,) = Store().batches()
-    assert Store().find(batch.job_id(1)).agent_path.read_bytes() != archive.build(), "it is today's"
     kill_the_launcher(process, batch.id)
-    Path("../go").touch()
-    assert (podguard("attach", batch.id).returncode, results()) == (0, {"a": b"", "b": b""})
+    make_old()
+    return batch.id
+
+
+def test_it_is_listed_with_its_release(old_run):
+    (line,) = [line for line in podguard("ps").stdout.splitlines() if old_run in line]
+    assert "af05d1d" in line
+
+
+@pytest.mark.parametrize("command", [("attach", "{}"), ("exec", "{}", "--", "true")])
+def test_what_needs_its_agent_is_refused_with_the_way_to_finish_it(old_run, command):
+    done = podguard(*(word.format(old_run) for word in command))
+    assert done.returncode == 2
+    assert f"release af05d1d beside this one and run `podguard attach {old_run}`" in done.stderr
+
+
+def test_a_sweep_spares_its_running_job(simulator, old_run):
+    assert [each["action"] for each in podguard_json("sweep")["actions"]] == ["spared"]
+    assert only_pod(simulator).state == "running"
+
+
+@pytest.mark.parametrize("command", [("sweep",), ("cancel", "--all")])
+def test_a_pod_that_is_still_booting_is_deleted(cloud, command):
+    simulator = cloud(boot_seconds=600)
+    write({"job.py": SLEEPS})
+    process = start("job.py")
+    (run,) = eventually(lambda: [run for run in Store().all() if run.rented])
+    kill_the_launcher(process, run.id)
+    make_old()
+    assert podguard(*command).returncode == 0
     assert only_pod(simulator).state == "deleted"
 
 
-def test_a_running_job_is_cancelled(cloud, begin):
-    cloud()
-    assert (podguard("cancel", begin(SLEEPS)).returncode, results()) == (0, {"partial": b"x"})
+def test_cancel_stops_its_pod_and_says_how_to_get_the_results(simulator, old_run):
+    done = podguard("cancel", old_run)
+    assert only_pod(simulator).state == "stopped"
+    assert (done.returncode, "install release af05d1d" in done.stderr) == (85, True)
 
 
-def test_a_suspicion_that_the_old_agent_cannot_check_does_not_move_the_job(cloud, begin):
-    simulator = cloud()
-    error = "RuntimeError('CUDA error: unknown error')"
-    run_id = begin(f"print('ready')\n{wait_for('../go')}raise {error}")
-    Path("../go").touch()
-    assert (podguard("attach", run_id).returncode, len(simulator.world.pods)) == (1, 1)
+def test_cancel_stops_a_pod_whose_agent_lacks_the_listing(simulator, old_run, monkeypatch):
+    """This is how the first release's agent answers."""
+    call = Channel.call
+
+    def answer(channel, verb, *more, **fields):
+        if verb == "listing":
+            return {"entries": [], "total": None, "missing": []}, b""
+        return call(channel, verb, *more, **fields)
+
+    monkeypatch.setattr(Channel, "call", answer)
+    list(cancelling.cancel_all(None, discard=False))
+    assert only_pod(simulator).state == "stopped"
 
 
-@pytest.mark.parametrize("provider", ["runpod", "vast"])
-def test_the_old_agent_and_checkpoint_move_to_a_pod_with_todays_loader(cloud, begin, provider):
-    simulator = cloud(provider=provider)
-    source = """if 1:
-        import os, sys, time
-        if os.path.exists("state"):
-            sys.exit(print("resumed from", open("state/step").read()))
-        os.mkdir("state"), open("state/step", "w").write("1"), print("ready"), time.sleep(600)"""
-    run_id = begin(source, "--checkpoint-dir", "state", until=last_checkpoint)
-    with simulator.world.lock:
-        simulator.world.delete(only_pod(simulator), "fault")
-    done = podguard("attach", run_id)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "resumed from 1"), done.stderr
+def test_cancel_leaves_the_pod_to_a_supervisor_that_is_still_there(simulator, old_run):
+    with locks.held(ownership.lock_path(old_run)):
+        process = start(old_run, command="cancel")
+        eventually(lambda: sql("SELECT cancel_signal FROM runs") == [(15,)])
+        conclusion = '{"outcome": "cancelled", "exit_code": 143, "message": ""}'
+        ended = f"json_set(document, '$.state', 'ended', '$.conclusion', json('{conclusion}'))"
+        sql(f"UPDATE runs SET state = 'ended', document = {ended}")
+    process.communicate()
+    assert only_pod(simulator).state == "running"
+    assert process.returncode == 0
 
 
-@pytest.mark.parametrize("release", RELEASES[:1], indirect=True)
-def test_the_label_and_image_facts_of_a_release_are_read_whole(release):
-    program = (
-        "from podguard.images import label, memory\n"
-        "from podguard_entrypoint.facts import Build, Library\n"
-        "vision = Library('_C.so', ((('sm_90',), 3),), package='torchvision')\n"
-        "build = Build('2.4.1+cu124', (12, 4), targets=('sm_90',), libraries=(vision,))\n"
-        "memory.remember('key', build, 'a gate')\n"
-        "print(label.write(build, ['layer'], 'gate'))"
-    )
-    written = run(sys.executable, "-P", "-c", program, env=release).stdout
-    assert "packages" not in json.loads(written)["build"], "it is today's"
-    vision = Library("_C.so", ((("sm_90",), 3),), package="torchvision")
-    build = Build("2.4.1+cu124", (12, 4), targets=("sm_90",), libraries=(vision,))
-    image = SimpleNamespace(labels={label.NAME: written}, diff_ids=["layer", "gate"])
-    assert (label.read(image), memory.recall("key")) == ((build, "gate", True), (build, "a gate"))
+def test_discard_deletes_its_pod_and_ends_it(simulator, old_run):
+    assert podguard("cancel", old_run, "--discard").returncode == 0
+    assert only_pod(simulator).state == "deleted"
+    assert podguard_json("ps", old_run)["runs"][0]["outcome"] == "cancelled"
+
+
+def test_discard_leaves_no_secret(old_run):
+    def holders():
+        files = (path for path in state().rglob("*") if path.is_file())
+        return [path.name for path in files if SECRET.encode() in path.read_bytes()]
+
+    assert f"{old_run}.json" in holders()
+    podguard("cancel", old_run, "--discard")
+    assert holders() == []
+
+
+def test_its_pod_is_stopped_although_the_store_is_damaged(simulator, old_run):
+    for path in state().glob("runs.db*"):
+        path.write_bytes(b"?" * 4096)
+    assert podguard("cancel", old_run).returncode == 85
+    assert only_pod(simulator).state == "stopped"
+
+
+def test_a_new_run_goes_its_way_beside_it_unseen_by_its_release(old_run):
+    write({"new.py": "print('new')"})
+    assert podguard("run", "new.py").stdout == "new\n"
+    assert sql("SELECT id, state FROM runs") == [(old_run, "active")]
+    assert sql("PRAGMA user_version") == [(4,)]
+
+
+def test_a_sweep_does_not_take_a_batch_up(old_batch):
+    assert [each["action"] for each in podguard_json("sweep")["actions"]] == ["spared"]
+
+
+def test_discard_ends_a_batch_with_its_jobs(simulator, old_batch):
+    assert podguard("cancel", old_batch, "--discard").returncode == 0
+    assert only_pod(simulator).state == "deleted"
+    assert (Store().unfinished(), Store().unfinished_batches()) == ([], [])

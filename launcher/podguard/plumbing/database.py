@@ -16,6 +16,7 @@ T = TypeVar("T")
 Migrate = Callable[[sqlite3.Connection, int], int]
 """Takes a database from a version as far as it can, and returns the version that it reached."""
 Statement = tuple[str, Sequence[Any]]
+_ERASE_HISTORY = "PRAGMA wal_checkpoint(TRUNCATE)"
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 
@@ -61,7 +62,7 @@ class Database:
 
     def erase_history(self) -> None:
         """Empty the write-ahead log, which holds earlier versions of rows while others read."""
-        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.execute(_ERASE_HISTORY)
 
     def _guarded(self, action: Callable[[], T]) -> T:
         try:
@@ -105,6 +106,8 @@ def _connect(path: Path, latest: int, migrate: Migrate, durable: bool) -> sqlite
                 database.execute("BEGIN IMMEDIATE")
                 if (reached := migrate(database, version)) != version:
                     database.execute(f"PRAGMA user_version = {reached}")
+            if version and (reached != version or database.total_changes):
+                database.execute(_ERASE_HISTORY)  # what was replaced may have held secrets
     if version > latest:
         raise UsageError(f"{path} was written by a newer podguard; upgrade this one")
     return database

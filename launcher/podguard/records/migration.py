@@ -33,8 +33,7 @@ _INDEXES = (
     "events_by_run ON events (run, number)",
 )
 _OLD_TABLES = ("runs", "leases", "batches")
-_RELEASES = {1: "b1f3a66", 4: "af05d1d"}
-_IS_SETTLED = "SELECT id FROM {} WHERE json_extract(document, '$.release') IS NULL"
+_RELEASE = "json_extract(document, '$.release')"
 _SAME_IN_LEASE = (
     *("name", "offer", "began", "region", "min_cuda", "host_cuda", "key_id", "seen"),
     *("answered", "address", "secret", "fingerprint"),
@@ -52,24 +51,17 @@ def migrate(database: sqlite3.Connection, version: int) -> int:
         database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
     for index in _INDEXES:
         database.execute(f"CREATE INDEX IF NOT EXISTS {index}")
-    runs = [*earlier_runs(database, version, f"id NOT IN ({_IS_SETTLED.format('run_records')})")]
-    batches = [*_earlier_batches(database)]
+    runs, batches = [*earlier_runs(database, version, _unsettled("run"))], []
     for run in runs:
         for attempt in run["attempts"]:
             lease, attempt["lease"] = attempt["lease"], attempt["lease"]["name"]
-            row = (lease["name"], lease["holder"], json.dumps(lease))
-            _put(database, "lease_records", "name, holder, document", row)
-        fields = (run["id"], run["created"], run["state"], run["spec"].get("schedule"))
-        _put(
-            database,
-            "run_records",
-            "id, created, state, schedule, document",
-            (*fields, json.dumps(run)),
-        )
-    for batch in batches:
-        fields_of_it = (batch["id"], batch["created"], batch["state"], json.dumps(batch))
-        _put(database, "batch_records", "id, created, state, document", fields_of_it)
-    if any(each.get("release") for each in (*runs, *batches)):
+            _put(database, "lease_records", lease, "name", "holder")
+        schedule = run["spec"].get("schedule")
+        _put(database, "run_records", run, "id", "created", "state", schedule=schedule)
+    for state, text in _rows(database, "batches", "state, document", _unsettled("batch")):
+        batches.append(converted(json.loads(text) | {"state": state}))
+        _put(database, "batch_records", batches[-1], "id", "created", "state")
+    if any(each["release"] for each in (*runs, *batches)):
         return version
     for table in _OLD_TABLES:
         database.execute(f"DROP TABLE IF EXISTS {table}")
@@ -86,29 +78,19 @@ def earlier_runs(database: sqlite3.Connection, version: int, condition: str) -> 
             found = _rows(database, "leases", "name, document", "holder = ?", run["id"])
             leases = {name: json.loads(document) for name, document in found}
             run["attempts"] = [each | {"lease": leases[each["lease"]]} for each in run["attempts"]]
-        is_kept = any(attempt["lease"]["state"] == "kept" for attempt in run["attempts"])
-        release = _RELEASES[1 if version == 1 else 4]
-        yield _converted(run, release if run["state"] != "ended" or is_kept else None)
+        yield converted(run, version)
 
 
-def ask_to_cancel(signal: int, run_id: str, *, discard: bool) -> list[tuple[str, tuple[Any, ...]]]:
-    """Return the statements with which a live supervisor of an earlier release is asked."""
-    query = (
-        "UPDATE {} SET cancel_signal = ?, cancel_count = cancel_count + 1, discard = ? WHERE id = ?"
-    )
-    return [(query.format(table), (signal, discard, run_id)) for table in ("runs", "batches")]
+def converted(work: Document, version: int = 4) -> Document:
+    """Return a run or batch in today's format, with its release for as long as it needs that."""
+    work["spec"]["gpu_filter"] = work["spec"].pop("wish")
+    is_kept = any(attempt["lease"]["state"] == "kept" for attempt in work.get("attempts", ()))
+    release = "b1f3a66" if version == 1 else "af05d1d"
+    return work | {"release": release if work["state"] != "ended" or is_kept else None}
 
 
-def _earlier_batches(database: sqlite3.Connection) -> Iterator[Document]:
-    condition = f"id NOT IN ({_IS_SETTLED.format('batch_records')})"
-    for state, text in _rows(database, "batches", "state, document", condition):
-        batch = json.loads(text) | {"state": state}
-        yield _converted(batch, _RELEASES[4] if state != "ended" else None)
-
-
-def _converted(record: Document, release: str | None) -> Document:
-    record["spec"]["gpu_filter"] = record["spec"].pop("wish")
-    return record | {"release": release}
+def _unsettled(kind: str) -> str:
+    return f"id NOT IN (SELECT id FROM {kind}_records WHERE {_RELEASE} IS NULL)"
 
 
 def _rows(database: sqlite3.Connection, table: str, columns: str, where: str, *values: str) -> Any:
@@ -117,12 +99,11 @@ def _rows(database: sqlite3.Connection, table: str, columns: str, where: str, *v
     return database.execute(f"SELECT {columns} FROM {table} WHERE {where}", values).fetchall()
 
 
-def _put(database: sqlite3.Connection, table: str, columns: str, row: tuple[Any, ...]) -> None:
+def _put(database: sqlite3.Connection, table: str, item: Document, *keys: str, **more: Any) -> None:
     """Store a row, unless it is there already: a store that is only read must not need room."""
-    marks = ", ".join("?" * len(row))
-    if not database.execute(
-        f"SELECT 1 FROM {table} WHERE ({columns}) IS ({marks})", row
-    ).fetchall():
+    fields = {key: item[key] for key in keys} | more | {"document": json.dumps(item)}
+    columns, marks, row = ", ".join(fields), ", ".join("?" * len(fields)), [*fields.values()]
+    if not _rows(database, table, "1", f"({columns}) IS ({marks})", *row):
         database.execute(f"INSERT OR REPLACE INTO {table} ({columns}) VALUES ({marks})", row)
 
 

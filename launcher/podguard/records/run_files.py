@@ -1,13 +1,20 @@
-"""Each unfinished run as a plain file too, so that its pod can be found without the store."""
+"""Each unfinished run as a plain file too, so that its pod can be found without the store.
+
+An earlier release shares the folder, and must not take our runs for its own, which end in `.json`.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import signal
 from pathlib import Path
 
 from ..plumbing import documents, home
+from . import migration
 from .run import Run, RunState
+
+_FOLDER = "unfinished"
 
 
 def save(run: Run) -> None:
@@ -15,7 +22,7 @@ def save(run: Run) -> None:
     if run.state is RunState.ENDED:
         return remove(run.id)
     with contextlib.suppress(OSError):
-        path = _folder() / f"{run.id}.json"
+        path = _folder() / f"{run.id}.run"
         path.with_suffix(".new").write_text(documents.dumps(run))
         path.with_suffix(".new").replace(path)
     return None
@@ -28,14 +35,16 @@ def remove(run_id: str) -> None:
 
 
 def ids() -> list[str]:
-    return [path.stem for path in (home.home() / "open-runs").glob("*.json")]
+    return [path.stem for path in _files()]
 
 
 def load(prefix: str = "") -> list[Run]:
     runs = []
-    for path in sorted((home.home() / "open-runs").glob("*.json")):
-        with contextlib.suppress(OSError, ValueError):
-            runs += [documents.loads(Run, path.read_text())] if path.name.startswith(prefix) else []
+    for path in (path for path in _files() if path.name.startswith(prefix)):
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
+            run = json.loads(path.read_text())
+            run = migration.converted(run) if path.suffix == ".json" else run
+            runs.append(documents.from_document(Run, run))
     return runs
 
 
@@ -47,10 +56,15 @@ def note_cancel(run_id: str, *, discard: bool) -> None:
 
 def noted_cancel(run_id: str) -> tuple[int, bool] | None:
     """Return the signal of such a cancellation, and whether it gave up the results."""
-    folder = home.home() / "open-runs"
+    folder = home.home() / _FOLDER
     discard = (folder / f"{run_id}.discard").exists()
     return (signal.SIGTERM, discard) if discard or (folder / f"{run_id}.cancel").exists() else None
 
 
+def _files() -> list[Path]:
+    found = (home.home() / _FOLDER).glob("*")
+    return sorted(path for path in found if path.suffix in (".run", ".json"))
+
+
 def _folder() -> Path:
-    return home.folder("open-runs")
+    return home.folder(_FOLDER)

@@ -20,6 +20,7 @@ from .lease import LeaseState
 from .run import Run, RunState
 
 _OF_WORK = ("run_records", "batch_records")
+_WITH_CANCELLATIONS = "SELECT name FROM sqlite_master WHERE sql LIKE '%cancel_count%'"
 _SAVE_BATCH = """
     INSERT INTO batch_records (id, created, state, document) VALUES (?, ?, ?, ?)
     ON CONFLICT DO UPDATE SET state = excluded.state, document = excluded.document
@@ -58,6 +59,8 @@ class Store:
         path = home.home() / "runs.db"
         try:
             self._db = Database(path, migration.VERSION, migration.migrate)
+        except UsageError:  # which is a ValueError too
+            raise
         except (ValueError, TypeError, LookupError):
             raise StoreError.damaged(path) from None
         for run_id in run_files.ids():
@@ -153,18 +156,14 @@ class Store:
         return dict(self._db.execute(query, batch_id))
 
     def request_cancel(self, run_id: str, signal: int, *, discard: bool = False) -> None:
-        """Ask the owner of a run or batch to end it."""
+        """Ask the owner of a run or batch to end it, whichever release that is of."""
         query = (
             "UPDATE {} SET cancel_signal = coalesce(cancel_signal, ?),"
             " cancel_count = cancel_count + 1, discard = max(discard, ?) WHERE id = ?"
         )
         values = (signal, discard, run_id)
-        self._db.execute_together([(query.format(table), values) for table in _OF_WORK])
-
-    def ask_an_earlier_release_to_cancel(self, run_id: str, signal: int, *, discard: bool) -> None:
-        for statement in migration.ask_to_cancel(signal, run_id, discard=discard):
-            with contextlib.suppress(StoreError):  # the first release has no batches
-                self._db.execute_together([statement])
+        tables = self._db.execute(_WITH_CANCELLATIONS)
+        self._db.execute_together([(query.format(table), values) for (table,) in tables])
 
     def cancellation(self, run_id: str) -> Cancellation | None:
         signal, times, discard = self._row(run_id, "cancel_signal, cancel_count, discard")
@@ -245,8 +244,10 @@ class Store:
 
 def unfinished_before_migration() -> list[Run]:
     """Return an earlier release's unfinished runs, from a store that has no room to migrate."""
-    with contextlib.suppress(sqlite3.Error, ValueError, TypeError, LookupError):
-        address = f"{(home.home() / 'runs.db').as_uri()}?mode=ro"
+    path, log = home.home() / "runs.db", home.home() / "runs.db-wal"
+    with contextlib.suppress(sqlite3.Error, OSError, ValueError, TypeError, LookupError):
+        is_at_rest = not (log.exists() and log.stat().st_size)  # so that it is read without room
+        address = f"{path.as_uri()}?mode=ro&immutable={is_at_rest:d}"
         with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             found = migration.earlier_runs(database, version, "state != 'ended'")

@@ -39,7 +39,7 @@ def unfinished(prefix: str = "") -> list[Run]:
     with contextlib.suppress(StoreError):
         return [run for run in Store().unfinished() if run.id.startswith(prefix)]
     unmigrated = [run for run in unfinished_before_migration() if run.id.startswith(prefix)]
-    return [*unmigrated, *run_files.load(prefix)]
+    return [*{run.id: run for run in (*run_files.load(prefix), *unmigrated)}.values()]
 
 
 def cancel(run: Run, connections: Connections, *, discard: bool) -> Swept:
@@ -128,6 +128,7 @@ def _job_runs(run: Run, attempt: Attempt, pod: Pod, status: Status | None, now: 
 
 
 def _stop(pod: LeasedPod, found: Pod, channel: Channel) -> None:
-    with contextlib.suppress(UnreachableError, AgentError):
+    # The first release's agent lacks this listing, and answers with one that has no total.
+    with contextlib.suppress(UnreachableError, AgentError, TypeError):
         listing_of(channel, "moved-to-volume")
     pod.provider.stop(found.id)

@@ -64,7 +64,7 @@ def cancel_all(view: View, *, discard: bool) -> Iterator[Run | Batch | PodguardE
 
 def _see_to_its_end(store: Store, work: Run | Batch, view: View, *, discard: bool) -> Run | Batch:
     if work.release:
-        _cancel_for_an_earlier_release(store, work, discard=discard)
+        _cancel_for_an_earlier_release(work, discard=discard)
     elif work.state is not RunState.ENDED:
         following.watcher(store, following.reopen(store, work), view).follow()
     for run in (run for run in store.with_a_kept_pod() if work.id in (run.id, run.batch)):
@@ -75,12 +75,13 @@ def _see_to_its_end(store: Store, work: Run | Batch, view: View, *, discard: boo
                 f"pod {run.leases[-1].pod_id} of run {run.id} could not be confirmed gone and may "
                 f"still be billing: {problem}; run `podguard sweep`"
             ) from None
-    return store.find_run_or_batch(work.id)
+    # Opening the store drops an earlier release's tables, with their secrets, after its last run.
+    return Store().find_run_or_batch(work.id)
 
 
-def _cancel_for_an_earlier_release(store: Store, work: Run | Batch, *, discard: bool) -> None:
+def _cancel_for_an_earlier_release(work: Run | Batch, *, discard: bool) -> None:
     connections = Connections(Clock(), Timeouts())
-    if remaining := earlier_releases.cancel(store, work, connections, discard=discard):
+    if remaining := earlier_releases.cancel(work, connections, discard=discard):
         fates = (f"pod {each.pod} {_FATES[each.action]} ({each.message})" for each in remaining)
         error = PodguardError(f"{', '.join(fates)}, since {earlier_releases.advice(work)}")
         is_billing = any(each.action == "failed" for each in remaining)
