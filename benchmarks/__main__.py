@@ -16,6 +16,7 @@ GROUPS = (
     "keeping",
     "logs",
     "runs",
+    "searching",
     "transfers",
     "watching",
 )

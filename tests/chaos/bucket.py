@@ -30,11 +30,8 @@ class Bucket(Gateway):
         """Do what a user would whose run is held."""
         self._is_down, self._is_mended = False, True
 
-    def results(self, run_ids):
-        places = [f"out/{run_id}" for run_id in run_ids if self._schedule.to_a_bucket]
-        return [
-            self._folder.read(f"{p}/result") for p in places if "result" in self._folder.names(p)
-        ]
+    def results(self, run_id):
+        return self._folder.results(f"out/{run_id}") if self._schedule.to_a_bucket else {}
 
     def _fault(self, *_):
         lasting = self._schedule.bucket_down if self._is_down else ""

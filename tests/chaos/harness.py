@@ -36,6 +36,13 @@ if os.path.exists("deleted.txt") or open("edited.txt").read() != "new":
     note("stale", pod)
 if job != "0" and os.path.exists("result"):
     note("stale", pod)
+side, hidden = "../side/table.csv", os.path.expanduser("~/.cache/mine/note")
+if any(os.path.exists(path) and open(path).read() not in (job, "") for path in (side, hidden)):
+    note("stale", pod)
+for path in ("out/early", "scratch", side, hidden):
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with open(path, "w") as file:
+        file.write(job)
 if os.environ.get("HAS_INPUT") and open("data/in").read() != "input" * 50_000:
     note("stale", pod)
 if "--checkpoint" in sys.argv:
@@ -50,6 +57,7 @@ note("started", pod)
 while not os.path.exists(f"{diary}/go-{pod}-{job}"):
     time.sleep(0.02)
 print("".join(f"{n}\\n" for n in range(3000)), end="")
+os.rename("out/early", "out/late"), os.unlink("scratch")
 with open("result", "wb") as file:
     file.write(bytes(range(256)) * 3000 + job.encode())
 note("finished", pod)
@@ -58,7 +66,11 @@ if job != "0":
 if job not in ("0", os.environ.get("ODD_JOB", job)):
     sys.exit()
 """
-EARLIER_JOB = 'open("result", "w").write("old"), open("edited.txt", "w").write("spoilt")'
+EARLIER_JOB = """\
+import os
+open("result", "w").write("old"), open("edited.txt", "w").write("spoilt")
+os.mkdir("../side"), open("../side/table.csv", "w").write("old")
+"""
 RIVAL_JOB = JOB.partition('note("saw"')[0] + 'note("rival", pod), time.sleep(0.5)'
 _VOLUME = "data"
 _MOST_SUPERVISORS = 12
@@ -70,6 +82,11 @@ _processes.set_forkserver_preload(["tests.chaos.harness"])
 
 def _result(job):
     return bytes(range(256)) * 3000 + job.encode()
+
+
+def _files_in(folder, prefix=""):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {prefix + str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def play(schedule, s3, safeguard=None, patience=150):
@@ -119,8 +136,9 @@ def play(schedule, s3, safeguard=None, patience=150):
             "deadlines met first": len(re.findall("its time is up|can no longer be had", log)),
             "with a bucket": bucket.is_used,
             "requests to it that failed": bucket.failures,
-            "results in the bucket": bool(bucket.results(game.run_ids)),
+            "results in the bucket": any("result" in bucket.results(each) for each in game.run_ids),
             "results home instead": "They come home instead" in log,
+            "files written with exec": sum(what == "exec" for what, _ in game.diary),
             "batches": bool(schedule.jobs),
             "their jobs that finished": len(game.finished_jobs) * bool(schedule.jobs),
             "batches that spent their budget": bool(schedule.budget),
@@ -158,7 +176,7 @@ class _Game:
         self.setting = (folder, env, safeguard)
         self.midway, self.afterwards = list(schedule.midway), schedule.afterwards
         self.met, self.kills, self.process, self.left_alone = set(), 0, None, None
-        self.disk_was_full = False
+        self.disk_was_full, self.execs = False, {}
         self.jobs = [str(number) for number in range(1, schedule.jobs + 1)] or ["0"]
         self.run_ids = [launcher.RUN_ID + f"-{job}" * (job != "0") for job in self.jobs]
 
@@ -221,6 +239,8 @@ class _Game:
         if rival:
             rival.join(max(self.deadline - time.monotonic(), 0))
             rival.kill()
+        if schedule.finds_a_kept_pod and schedule.execs:  # whose collection a kill may have cut off
+            self._run(launcher.run_another, launcher.KEEPER)
         complaints += ["the run never ended"] if self._state() != "ended" else []
         kept = self._kept()
         complaints += [f"pod {p.name} leaked" for p in self.our_living_pods if p.id not in kept]
@@ -256,6 +276,8 @@ class _Game:
         keep = "10m" if self.schedule.deadline_in is None else "4s"
         self._run(launcher.plan, self._arguments("job.py", "--keep", keep), launcher.KEEPER)
         self._run(launcher.run_another, launcher.KEEPER)
+        if self.schedule.execs:
+            self._run(launcher.write_with_exec, launcher.KEEPER, "keeper")
         (self.folder / "project/deleted.txt").unlink()
 
     def _start_the_rival(self):
@@ -278,7 +300,8 @@ class _Game:
     def _kept(self):
         """Return the deadline of each pod that is kept."""
         leases = (
-            json.loads(document) for (document,) in self._query("SELECT document FROM leases")
+            json.loads(document)
+            for (document,) in self._query("SELECT document FROM lease_records")
         )
         return {each["pod_id"]: each["kept_until"] for each in leases if each["state"] == "kept"}
 
@@ -432,14 +455,24 @@ class _Game:
                     world.strike(event, pod)
                     if self.schedule.trouble == "broke midway":
                         self.worlds[0].scenario = replace(self.worlds[0].scenario, balance=0)
-                (self.folder / f"go-{pod_id}-{job}").touch()
+                self._let_go(pod_id, job, after_an_exec=self.schedule.execs and not event)
             elif what == "finished" and self.afterwards and _knows_of_the_finish(pod):
                 world.strike(self.afterwards, pod)
                 self.afterwards = ""
                 (self.folder / launcher.DEAF).unlink(missing_ok=True)
+        for go, process in self.execs.items():
+            if process is None or process.exitcode is not None:
+                go.touch()
+
+    def _let_go(self, pod_id, job, *, after_an_exec):
+        arguments = (*self.setting, self.run_ids[self.jobs.index(job)], job)
+        process = _processes.Process(target=launcher.write_with_exec, args=arguments)
+        self.execs[self.folder / f"go-{pod_id}-{job}"] = process if after_an_exec else None
+        if after_an_exec:
+            process.start()
 
     def _state(self):
-        table = "batches" if self.schedule.jobs else "runs"
+        table = "batch_records" if self.schedule.jobs else "run_records"
         return self._query(f"SELECT state FROM {table} WHERE id = '{launcher.RUN_ID}'")[0][0]
 
     def _query(self, query):
@@ -450,6 +483,9 @@ class _Game:
         kinds = ("started", "rival", "stale")
         ours, rivals, stale = ({pod for what, pod in self.diary if what == kind} for kind in kinds)
         complaints = ["two runs shared a pod"] * bool(ours & rivals)
+        late = _files_in(self.folder / "project/outputs" / launcher.KEEPER).get("by-exec")
+        if late != b"exec" and any(each[:2] == ["exec", "keeper"] for each in self.entries):
+            complaints.append("what exec wrote in the kept pod was lost")
         return complaints + ["the job found stale files"] * bool(stale)
 
     def _judge_budget(self):
@@ -468,12 +504,34 @@ class _Game:
             complaints.append("a finished job ran again")
         if events.count("started") > 1 and not self.schedule.restartable:
             complaints.append("a job that may not start over ran again")
-        at_home = self.folder.glob(f"*/outputs/{run_id}/result")
-        on_volume = self.worlds[0].root.glob(f"volume-{_VOLUME}/.podguard/*/job/result")
-        places = [*at_home, *(on_volume if self.schedule.afterwards == "pod-lost" else ())]
-        if _result(job) not in (*map(Path.read_bytes, places), *self.bucket.results([run_id])):
-            complaints.append("the result was lost")
-        return complaints
+        found = [
+            *map(_files_in, self.folder.glob(f"*/outputs/{run_id}")),
+            self.bucket.results(run_id),
+        ]
+        on_volume = self.worlds[0].root.glob(f"volume-{_VOLUME}/.podguard/*/job")
+        for folder in on_volume if self.schedule.afterwards == "pod-lost" else ():
+            made = {n: c for n, c in _files_in(folder).items() if not n.endswith((".py", ".txt"))}
+            made = {n: c for n, c in made.items() if n != "data/in"}
+            found.append(made | _files_in(folder.parent / "side", "_elsewhere/parent/side/"))
+        faults = min((self._faults_of(files, job) for files in found), key=len)
+        return complaints + [f"results were lost or wrong: {', '.join(faults)}"] * bool(faults)
+
+    def _faults_of(self, files, job):
+        """Return the names under which these files differ from all that the job has left."""
+        schedule, note = self.schedule, "_elsewhere/home/.cache/mine/note"
+        made = ("out/late", "_elsewhere/parent/side/table.csv", note)
+        expected = {"result": _result(job), "by-exec": b"exec", **dict.fromkeys(made, job.encode())}
+        expected |= {"state/step": b"half"} if schedule.checkpoint else {}
+        expected |= {"edited.txt": b"spoilt"} if job != "0" else {}
+        pod = [pod for what, whose, pod in self.entries if (what, whose) == ("finished", job)][-1]
+        # A stop from outside wipes the container's disk, and a kill may precede the last write.
+        optional = {"edited.txt", *[note] * bool(schedule.afterwards)}
+        optional |= set() if ["exec", job, pod] in self.entries else {"by-exec"}
+        files = {
+            n: c for n, c in files.items() if not re.match(r"\.before-|\.podguard/|state\.last", n)
+        }
+        names = (expected.keys() | files.keys()) - (optional - files.keys())
+        return sorted(name for name in names if files.get(name) != expected.get(name))
 
     def _was_refused_its_input(self, run_id):
         if not (self.schedule.cuts_off_later_jobs and self.has_finished):

@@ -1,5 +1,6 @@
 """The launcher's side, in processes of its own, with its waits shortened and a kill at one step."""
 
+import contextlib
 import itertools
 import logging
 import os
@@ -7,6 +8,7 @@ import signal
 import sys
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 from podguard.batches.supervisor import supervise_batch
 from podguard.buckets import proving as _proving  # noqa: F401
@@ -21,7 +23,9 @@ from podguard.records.store import Store
 from podguard.runs import emergency, kept_pods, ownership, supervisor
 from podguard.runs.sweep import sweep
 from podguard.service import following, launching
-from podguard_entrypoint.agent.buckets import s3 as _s3  # noqa: F401
+from podguard.service.runs import command_in
+from podguard_entrypoint.errors import PodguardError
+from podguard_entrypoint.files import s3 as _s3  # noqa: F401
 from tests.support.disks import fill
 from tests.support.plans import plan_for
 
@@ -50,6 +54,17 @@ def end_the_keepers_pod(folder, env, safeguard, at_once):
     _enter(folder, env, safeguard)
     delete = kept_pods.delete if at_once else kept_pods.delete_at_the_deadline
     delete(Store(), KEEPER, Connections(Clock(), TIMEOUTS))
+
+
+def write_with_exec(folder, env, safeguard, run_id, job):
+    """Be a user's `exec`, which notes in the diary that it has written."""
+    _enter(folder, env, safeguard)
+    pod = "${RUNPOD_POD_ID:-$CONTAINER_ID}"
+    script = f"printf exec > by-exec && echo exec {job} {pod} >> {folder}/diary"
+    with contextlib.suppress(PodguardError):
+        command = command_in(Store().find(run_id), ["sh", "-c", script])
+        command.start(interactive=False, terminal=None)
+        command.show_output(SimpleNamespace(has_reader=True, output=print))
 
 
 def supervise(folder, env, safeguard, steps):

@@ -62,11 +62,10 @@ def _forget_late_pods(_):
 
 
 def _keep_for_ever(_):
-    def is_kept(context, attempt, _seconds):
+    def keep(context, attempt, _seconds):
         context.channel(attempt).call("keep", seconds=10**6)
-        return True
 
-    return is_kept
+    return keep
 
 
 def _take_for_gone(context, attempt):
@@ -150,8 +149,8 @@ SAFEGUARDS = {
         "ran again",
     ),
     "only whole checkpoints": (
-        "podguard.runs.checkpoints.last_checkpoint",
-        lambda _: lambda run: next(run.results_folder.glob("state"), None),
+        "podguard.runs.copies.listing_of",
+        lambda original: lambda *a, **k: original(*a, **k)._replace(is_whole=True, torn=()),
         Schedule(midway=("restart",), checkpoint=True),
         "resumed from half",
     ),
@@ -180,16 +179,28 @@ SAFEGUARDS = {
         "did not",
     ),
     "a kept pod deletes itself": (
-        "podguard.runs.phases.reusing._is_kept",
+        "podguard.runs.phases.reusing._obstacle_to_keeping",
         _keep_for_ever,
         Schedule(finds_a_kept_pod=True, deadline_in=-0.5),
         "after its deadline",
     ),
     "deleted files leave a kept pod": (
-        "podguard.project.snapshot.Snapshot.changes",
-        lambda original: lambda snapshot: (original(snapshot)[0], []),
+        "podguard.runs.phases.working.sync",
+        lambda original: lambda *arguments, prune: original(*arguments),
         Schedule(finds_a_kept_pod=True),
         "stale",
+    ),
+    "what exec wrote in a kept pod is collected": (
+        "podguard.runs.kept_pods._collect_late_writes",
+        lambda _: lambda context: context.run,
+        Schedule(finds_a_kept_pod=True, execs=True),
+        "exec wrote",
+    ),
+    "a renamed result leaves its old name": (
+        "podguard_entrypoint.files.result_store.ResultStore._remove_others",
+        _always(None),
+        Schedule(checkpoint=True),
+        "out/early",
     ),
     "the receipt tells of a finish": (
         "podguard.runs.buckets.deliveries.adopt",
@@ -199,7 +210,7 @@ SAFEGUARDS = {
     ),
     "results come home if the bucket fails": (
         "podguard.runs.buckets.deliveries.wait_for",
-        _always({"files": 0, "bytes": 0, "links": [], "hints": [], "notes": {}}),
+        _always({"files": 0}),
         Schedule(to_a_bucket=True, bucket_down="garbled"),
         "lost",
     ),

@@ -88,6 +88,8 @@ class Schedule:
     """What befalls every request from the job's start on, until the run ends or is held."""
     jobs: int = 0
     """How many a batch has, of which two run at a time. Only the second fails or hangs."""
+    execs: bool = False
+    """Whether the user writes a file with `exec`, beside the job and in any pod that it finds kept."""
     budget: float = 0
     """A batch's, if it is meant to be spent: each job then goes on for ever after its result."""
 
@@ -155,6 +157,7 @@ def draw(seed):
         **({"failure": "", "afterwards": ""} if hangs else {}),
     )
     schedule = _with_a_bucket(_with_kept_pods(schedule, chance), chance)
+    schedule = replace(schedule, execs=random.Random(-seed).random() < 0.35)
     return (
         _as_a_batch(schedule, seed // _EVERY_BATCH, chance)
         if seed % _EVERY_BATCH == 3

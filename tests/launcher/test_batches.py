@@ -509,6 +509,6 @@ def test_jobs_are_still_ended_when_the_store_has_lost_their_batch(cloud):
     kill_the_launcher(process, batch_id)
     time.sleep(0.2)
     with closing(sqlite3.connect(Path(os.environ["PODGUARD_HOME"], "runs.db"))) as database:
-        database.executescript("DELETE FROM batches")
+        database.executescript("DELETE FROM batch_records")
     assert podguard("cancel", "--all").returncode == 0
     assert len(list(Path("outputs").glob("*/partial"))) == 2

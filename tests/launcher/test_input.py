@@ -36,7 +36,23 @@ from tests.support.rentals import PODGUARD, podguard, run_job
         ({}, "job.py --include absent", "no such file"),
         ({}, "job.py --env UNSET_HERE", "no such variable"),
         ({}, "job.py --output job.py", "cannot make a folder"),
-        ({}, "job.py --checkpoint-dir .", "folder of its own"),
+        *(
+            ({}, f"job.py {option} {path}", "path of its own")
+            for option in ("--checkpoint-dir", "--cache")
+            for path in (".", "..", "a/..", "/", "~", "/root", "/tmp", "/workspace", "/usr/lib/x")
+        ),
+        ({}, "job.py --cache data/*", "without a pattern"),
+        ({}, "job.py --cache s3://b/data", "not the URL"),
+        (
+            {},
+            "job.py --cache data --cache ./data/raw",
+            "--cache data and --cache ./data/raw overlap",
+        ),
+        ({}, "job.py --cache out --checkpoint-dir out/ck", "overlap"),
+        ({}, "job.py --cache ~/data --checkpoint-dir /root/data", "overlap"),
+        ({}, "job.py --cache out/tmp --collect out", "overlap"),
+        ({"src/a.py": ""}, "src/a.py --checkpoint-dir src", "holds the job's own script"),
+        ({}, "job.py --resume-args=--resume", "goes with --checkpoint-dir"),
         ({}, "job.py --gpu !v100", "cannot read '!v100'"),
         ({}, "job.py --gpu not-v100", "not-v100"),
         ({}, "job.py --gpu h100:8,a100:4", "the same count"),

@@ -15,10 +15,10 @@ from podguard.providers.registration import Endpoint
 from podguard.records.spec import BucketKeys
 from podguard.sim.scenario import GpuSpec, HostSpec, Volume
 from podguard_entrypoint.agent.buckets import sources
-from podguard_entrypoint.agent.buckets.answers import BucketError, Object
 from podguard_entrypoint.agent.buckets.orders import InputSource
-from podguard_entrypoint.agent.buckets.s3 import S3Client
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.answers import BucketError, Object
+from podguard_entrypoint.files.s3 import S3Client
 from tests.support import buckets, eventually, parts, run, write
 from tests.support.plans import dry_run, refusal
 from tests.support.rentals import (
@@ -340,11 +340,11 @@ def test_a_python_that_is_too_old_for_it_gets_the_library_from_pip(bucket, index
 def _round_trip(python, folder, bucket):
     source = f"""\
 import sys; sys.path.insert(0, {str(folder)!r})
-from podguard_entrypoint.agent.buckets import orders, s3
+from podguard_entrypoint.files import answers, local, s3
 keys = {buckets.KEY!r}, {buckets.SECRET!r}
-store = s3.S3Client(orders.Access(*keys, endpoint={bucket.gateway.url!r}), 30)
+store = s3.S3Client(answers.Access(*keys, endpoint={bucket.gateway.url!r}), 30)
 open("up", "wb").write(b"1".ljust(20_000_000))
-assert list(store.upload([("up", "{bucket.url}/a")], bool)) == [None]
+assert list(store.upload([(local.entry_at("up", ""), "{bucket.url}/a")], bool)) == [None]
 list(store.download([(store.find("{bucket.url}/a"), "down")], bool))
 print(open("down").read().strip())"""
     done = run(*python, "-c", source)

@@ -166,6 +166,7 @@ def test_shell_completion(typed, offered):
 def in_format_1(run):
     """Return a finished run's document, with each value under its key of the first release."""
     document = json.loads(documents.dumps(run))
+    document["spec"]["wish"] = document["spec"].pop("gpu_filter")
     for old, attempt in zip(document["attempts"], run.attempts, strict=True):
         lease, meter = attempt.lease, attempt.lease.meter
         old |= old.pop("lease") | {
@@ -191,11 +192,11 @@ def test_what_version_1_stored_still_opens():
     for dump in state.glob("*.sql"):
         with closing(sqlite3.connect(dump.with_suffix(".db"))) as database:
             database.executescript(dump.read_text())
+    with closing(sqlite3.connect(state / "runs.db")) as database:
+        ((document,),) = database.execute("SELECT document FROM runs")
     (stored,) = Store().all()
     attempts = [(attempt.lease.offer.arch, attempt.blame) for attempt in stored.attempts]
     assert attempts == [("sm_120", "gpu"), ("sm_86", None)]
-    with closing(sqlite3.connect(state / "runs.db")) as database:
-        ((document,),) = database.execute("SELECT document FROM runs")
     assert values_in(json.loads(document)) <= values_in(in_format_1(stored))
     Store().save(stored)
     assert Store().all() == [stored]

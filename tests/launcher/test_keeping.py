@@ -62,7 +62,7 @@ def test_a_mended_job_runs_on_the_same_pod_which_then_is_deleted(cloud, provider
 
 
 @slow
-def test_only_changes_travel_deleted_files_go_and_downloads_stay(cloud):
+def test_only_changes_travel_deleted_files_go_and_caches_stay(cloud):
     cloud()
     write({"same": "1", "edited": "1", "gone/file": "1", "spoilt": "1", "swap": "1"})
     write({"large": os.urandom(500_000).hex(), "pkg/__init__.py": ""})
@@ -73,13 +73,13 @@ def test_only_changes_travel_deleted_files_go_and_downloads_stay(cloud):
         os.unlink(name)
     os.rmdir("gone"), os.rmdir("pkg")
     write({"edited": "2", "swap/new": "2"})
-    second = run_job(f"{LISTS}\nassert not pathlib.Path('pkg').exists()", *KEEP)
+    second = run_job(f"{LISTS}\nassert not pathlib.Path('pkg').exists()", *KEEP, "--cache", "data")
     found = json.loads(second.stdout)
     assert len(found.pop("large")) == 10**6
     expected = {"same": "1", "edited": "2", "spoilt": "1", "swap/new": "2", "data/fetched": "1"}
     assert (second.returncode, found, results_of(second)) == (0, expected, {}), second.stderr
     third = run_job(LISTS)
-    assert json.loads(third.stdout).keys() == {*expected, "large"}
+    assert json.loads(third.stdout).keys() == {*expected, "large"} - {"data/fetched"}
     assert all(
         " B)." in done.stderr.partition("Uploaded the changes")[2][:12] for done in (second, third)
     )
@@ -99,8 +99,11 @@ def test_the_last_jobs_results_are_out_of_the_way(cloud, volume):
     write({"../copied in": ""})
     podguard("cp", "../copied in", f"{run_id}:")
     second = run_job(source, *KEEP, *volume, "--", "second")
-    assert (second.stdout, results_of(second)) == ("True True\n", {"out/deep/log.csv": "second"})
-    assert "wrote to gpt2/ is taken for downloads" in second.stderr
+    assert (second.stdout, results_of(second)) == (
+        "False False\n",
+        {"out/deep/log.csv": "second", "gpt2/weights": ""},
+    )
+    assert "Cleared what the last job had left: out/deep/log.csv (5 B)" in second.stderr
     logs = sorted(path.read_text() for path in only_pod(simulator).workspace.rglob("log.csv"))
     assert logs == ["first"] * bool(volume) + ["second"]
     podguard("cancel", "--all")
@@ -180,12 +183,15 @@ def test_setup_and_the_gate_run_again_only_for_what_they_depend_on(cloud, index)
 @pytest.mark.parametrize(
     ("options", "change", "setup", "gate"),
     [
-        (["--setup", "bash setup.sh"], {"job.py": "x = 1"}, False, False),
-        (["--setup", "bash setup.sh"], {"setup.sh": "python prepare.py"}, False, False),
+        (["--setup", "bash setup.sh"], {"job.py": "x = 1"}, True, True),
+        (["--setup", "bash setup.sh"], {}, False, False),
+        (["--setup", "wget https://example.org/a.tar"], {"job.py": "x = 1"}, False, False),
+        (["--setup", "cat $(echo sizes).yaml"], {"sizes.yaml": "n: 2"}, True, True),
+        (["--setup", "cat setup.sh"], {"setup.sh": "python prepare.py"}, False, False),
         (["--setup", "bash setup.sh"], {"setup.sh": "true"}, True, True),
         (["--setup", "bash setup.sh"], {"sizes.py": "n = 2"}, True, True),
         (["--setup", "make"], {"kernel.cu": "new"}, True, True),
-        (["--setup", "make"], {"job.py": "n = 2"}, False, False),
+        (["--setup", "make"], {"job.py": "n = 2"}, True, True),
         (["--setup", "make"], {"sizes.py": "n = 2"}, True, True),
         (["--setup", "python -m prepare"], {"sizes.py": "n = 2"}, True, True),
         (["--setup", "python prepare.py"], {"sizes.yaml": "n: 2"}, True, True),
@@ -197,8 +203,9 @@ def test_setup_and_the_gate_run_again_only_for_what_they_depend_on(cloud, index)
         (["--setup", "pip install ./lib"], {"lib/lib.py": "x = 1"}, True, True),
         (["--setup", "pip install ./lib"], {"job.py": "x = 1"}, False, False),
         (["--setup", "pip install ."], {"sizes.py": "n = 2"}, True, True),
-        (["--setup", "tar xf a.tar -C ."], {"sizes.py": "n = 2"}, False, False),
-        (["--setup", "true", "--env-file", "vars"], {"vars": "RATE=2"}, False, False),
+        (["--setup", "cp -r . /app"], {"sizes.py": "n = 2"}, True, True),
+        (["--setup", "make", "--env-file", "vars"], {"vars": "RATE=2"}, True, True),
+        (["--env-file", "vars"], {"vars": "RATE=2"}, False, False),
         (["--setup", "echo $RATE", "--env-file", "vars"], {"vars": "RATE=2"}, True, True),
         (["--env-file", "vars"], {"vars": "CUDA_VISIBLE_DEVICES=1"}, True, True),
         (["--smoke", "python job.py"], {"sizes.py": "n = 2"}, False, True),

@@ -16,14 +16,19 @@ from podguard.records.store import Store
 from podguard.runs import ownership
 from podguard.runs.supervisor import supervise
 from podguard.sim.scenario import Volume
-from podguard_entrypoint.agent.buckets import manifests, s3
-from podguard_entrypoint.agent.buckets.orders import Access
+from podguard_entrypoint.files import s3
+from podguard_entrypoint.files.answers import Access
+from podguard_entrypoint.files.bucket import BucketTree
+from podguard_entrypoint.files.local import entry_at
+from podguard_entrypoint.files.manifests import Listing
+from podguard_entrypoint.files.result_store import ResultStore
 from tests.support import ROOT, buckets, eventually, run, write
 from tests.support.plans import dry_run, plan_for, refusal
 from tests.support.rentals import (
     TIMEOUTS,
     attempts,
     kill_the_launcher,
+    last_checkpoint,
     only_pod,
     podguard,
     podguard_json,
@@ -32,6 +37,7 @@ from tests.support.rentals import (
     said,
     start,
     start_job,
+    strike,
     supervise_here,
     wait_for,
 )
@@ -50,19 +56,18 @@ if os.path.exists("state/weights"):
 """
 
 
-def strike(simulator, kind):
-    with simulator.world.lock:
-        simulator.world.strike(kind, list(simulator.world.pods.values())[-1])
-
-
 def saved(bucket, run_id):
     """Return the files of a run's last whole checkpoint, as another program would read them."""
     names = bucket.names(f"{run_id}/.podguard/checkpoints")
     numbered = [n for n in names if "/" not in n]
-    last = max(numbered, key=lambda name: [*map(int, name[:-5].split("-"))], default=None)
     try:
-        files = json.loads(bucket.read(f"{run_id}/.podguard/checkpoints/{last}"))["files"]
-        return {file["name"]: bucket.read(f"{run_id}/{file['key']}").decode() for file in files}
+        manifests = [
+            json.loads(bucket.read(f"{run_id}/.podguard/checkpoints/{n}")) for n in numbered
+        ]
+        whole = (each for each in manifests if each["is_whole"])
+        files = max(whole, key=lambda each: each["number"], default={"files": []})["files"]
+        saves = (file for file in files if file["place"].startswith("checkpoint:"))
+        return {f["place"][11:]: bucket.read(f"{run_id}/{f['key']}").decode() for f in saves}
     except FileNotFoundError:
         return {}
 
@@ -104,7 +109,7 @@ print("out"), print("err", file=sys.stderr)"""
         done.stderr
     )
     names = bucket.names(run_id)
-    assert len([name for name in names if not name.startswith(".podguard")]) == 5
+    assert len([name for name in names if not name.startswith(".podguard")]) == 6
     assert [bucket.read(f"{run_id}/{n}") for n in ("a b/é/c+d", "best", "empty")] == [
         b"1",
         b"1",
@@ -114,7 +119,7 @@ print("out"), print("err", file=sys.stderr)"""
     assert bucket.read(f"{run_id}/.podguard/attempt-1/output.log") == b"out\nerr\n"
     assert json.loads(bucket.read(f"{run_id}/.podguard/report.json")) == done.report
     assert done.report["results"] == f"{bucket.url}/{run_id}" in podguard("ps", "--all").stdout
-    assert "1 link to folders, such as latest" in done.stderr
+    assert bucket.read(f"{run_id}/latest/é/c+d") == b"1"
     assert all(name.startswith(run_id) for name in bucket.names())
 
 
@@ -154,8 +159,8 @@ def test_a_spot_job_that_is_outbid_unwatched_resumes_from_the_bucket(cloud, buck
     assert Store().find(run_id).conclusion.outcome == "succeeded"
     assert bucket.results(run_id)["resumed"] == b"77"
     uploads = [e["text"] for _, e in Store().events(run_id) if e["event"] == "uploaded"]
-    assert (len(uploads), "checkpoint" in " ".join(uploads), results()) == (2, False, {})
-    assert bucket.names(f"{run_id}/.podguard/checkpoints") in ([f"2-{n}.json"] for n in range(9))
+    assert (len(uploads), "last copy" in " ".join(uploads), results()) == (2, False, {})
+    assert [name[:2] for name in bucket.names(f"{run_id}/.podguard/checkpoints")] == ["2-"]
 
 
 def test_an_outbid_pod_with_work_that_the_bucket_refused_is_not_given_up(cloud, bucket):
@@ -178,11 +183,13 @@ def test_a_half_sent_checkpoint_does_not_replace_a_whole_one(cloud, bucket):
 
     def lose_the_pod_halfway():
         await_save(bucket, "id", "1")
-        bucket.gateway.fault = lambda *call: (
-            "stall" if call[0] == "PUT" and "weights" in call[1] else None
+        eventually(lambda: {"state/weights", "state/optimizer"} <= set(bucket.names("id")))
+        faults, stored = iter([None]), len(bucket.names("id/.podguard/checkpoints/files"))
+        bucket.gateway.fault = lambda method, path: (
+            next(faults, "stall") if method == "PUT" and "/files/" in path else None
         )
         write({"../go": ""})
-        eventually(lambda: sum(n.endswith("optimizer") for n in bucket.names("id/.podguard")) == 2)
+        eventually(lambda: len(bucket.names("id/.podguard/checkpoints/files")) > stored)
         strike(simulator, "pod-lost")
         bucket.gateway.fault = lambda *_: None
 
@@ -194,12 +201,12 @@ def test_a_half_sent_checkpoint_does_not_replace_a_whole_one(cloud, bucket):
 def test_a_late_or_given_up_writer_cannot_spoil_a_newer_checkpoint(bucket):
     store = s3.S3Client(Access(buckets.KEY, buckets.SECRET, endpoint=bucket.gateway.url), 30)
     for attempt, number in [(1, 9), (1, 10), (2, 1), (1, 11)]:
-        key = f".podguard/checkpoints/{attempt}-{number}/w"
-        bucket.write({f"id/{key}": f"{attempt}-{number}"})
-        manifest = {"number": [attempt, number], "files": [{"name": "w", "key": key}]}
-        manifests.publish(store, f"{bucket.url}/id", manifest)
-    assert manifests.latest(store, f"{bucket.url}/id")["number"] == [2, 1]
-    assert (saved(bucket, "id"), len(bucket.names("id"))) == ({"w": "2-1"}, 4)
+        write({"w": f"{attempt}-{number}"})
+        entry = entry_at("w", "ck/w")._replace(version=f"{attempt}-{number}", place="checkpoint:w")
+        folder = ResultStore(BucketTree(store, f"{bucket.url}/id", f"journal-{attempt}"))
+        folder.update(Listing([entry], number, is_whole=True), attempt)
+    assert (saved(bucket, "id"), bucket.results("id")) == ({"w": "2-1"}, {"ck/w": b"2-1"})
+    assert len(bucket.names("id")) == 3
 
 
 @pytest.mark.parametrize("ending", ["time.sleep(600)", ""])
@@ -243,13 +250,17 @@ def test_a_part_that_is_damaged_on_the_way_is_sent_again(cloud, bucket):
 def test_while_the_bucket_fails_checkpoints_come_home_and_the_newest_is_used(cloud, bucket, mends):
     simulator = cloud()
     source = SAVES + f"save('1')\n{wait_for('../go')}save('2'); time.sleep(600)"
-    at_home = Path(os.environ["PODGUARD_HOME"], "runs/id/checkpoints/last/weights")
 
     def break_the_bucket_and_then_the_pod():
         await_save(bucket, "id", "1")
         bucket.gateway.fault = lambda *_: "refused"
         write({"../go": ""})
-        eventually(lambda: at_home.exists() and at_home.read_text() == "2")
+        eventually(
+            lambda: (
+                Store().get("id")
+                and last_checkpoint(Store().get("id")).get("state/weights") == b"2"
+            )
+        )
         strike(simulator, "pod-lost")
         eventually(lambda: said().count("The job starts") == 2 or mends)
         bucket.gateway.fault = lambda *_: None
@@ -267,13 +278,17 @@ def test_a_resumed_runs_own_checkpoint_beats_the_one_that_it_began_with(cloud, b
     ]
     (name,) = bucket.names(f"{first}/.podguard/checkpoints")
     manifest = json.loads(bucket.read(name := f"{first}/.podguard/checkpoints/{name}"))
-    bucket.write({name: json.dumps(manifest | {"rank": [3, 0]})})  # as of a third attempt
-    at_home = Path(os.environ["PODGUARD_HOME"], "runs/id/checkpoints/last/weights")
+    bucket.write({name: json.dumps(manifest | {"number": [3, 0]})})  # as of a third attempt
     source = "import os, time\nif os.environ['PODGUARD_ATTEMPT'] == '1':\n"
-    source += f"    open('state/weights', 'w').write('2'), time.sleep(600)\n{SAVES}"
+    source += f"    open('state/weights').read(), open('state/weights', 'w').write('2'), time.sleep(600)\n{SAVES}"
 
     def lose_the_pod():
-        eventually(lambda: at_home.exists() and at_home.read_text() == "2")
+        eventually(
+            lambda: (
+                Store().get("id")
+                and last_checkpoint(Store().get("id")).get("state/weights") == b"2"
+            )
+        )
         strike(simulator, "pod-lost")
 
     in_the_background(lose_the_pod)
@@ -328,7 +343,7 @@ for name in (b"a/b", b"a\\\\b", b"caf\\xe9"):
 sys.exit(1)"""
     done = run_job(source, "--output", bucket.url, "--checkpoint-dir", "state")
     keys = owners_keys(bucket, f"{done.report['id']}/state/")
-    assert (keys, "state/a%5Cb and the like" in done.stderr) == (["a%5Cb", "a/b", "caf%E9"], True)
+    assert (keys, "is 'state/a%5Cb'" in done.stderr) == (["a%5Cb", "a/b", "caf%E9"], True)
     resumed = podguard("run", "--resume", done.report["id"])
     assert resumed.stdout == ascii([b"a", b"a\\b", b"caf\xe9"]) + "\n", resumed.stderr
 
@@ -338,17 +353,17 @@ def test_a_file_that_is_gone_from_a_checkpoint_is_named_and_blames_no_host(cloud
     simulator = cloud()
     options = ("--output", bucket.url, "--checkpoint-dir", "state")
     earlier = run_job(SAVES + "save('1'), sys.exit(1)", *options).report["id"]
-    (lost,) = (name for name in bucket.names() if "checkpoints/" in name and "weights" in name)
+    (lost,) = (name for name in bucket.names() if "weights" in name)
     if when == "before the plan":
         bucket.delete(lost)
         done = podguard("run", "--resume", earlier)
         assert (done.returncode, len(simulator.world.pods)) == (2, 1)
-        assert f"{lost} is gone" in done.stderr
+        assert "state/weights is gone" in done.stderr
     else:
         bucket.gateway.fault = lambda *_: bucket.delete(lost) if simulator.world.living else None
         conclusion = supervise_here(SAVES, *options, "--resume", earlier, bucket=4)
         assert (conclusion.outcome, len(simulator.world.pods)) == ("setup-failed", 2)
-        assert f"{lost} is gone" in conclusion.message
+        assert "state/weights is gone" in conclusion.message
 
 
 def test_a_job_does_not_start_over_because_its_checkpoint_cannot_be_read(cloud, bucket):
@@ -429,7 +444,7 @@ def test_a_result_that_is_renamed_while_it_is_sent_leaves_no_object_behind(cloud
     source += f"open({str(renamed)!r}, 'w')\n{wait_for('../end')}"
 
     def rename_meanwhile(method, path):
-        if (method, path[-4:]) == ("PUT", "/old"):
+        if method == "PUT" and "/files/" in path:
             write({"../go": ""})
             eventually(renamed.exists)
         elif (method, path[-4:]) == ("PUT", "/new"):

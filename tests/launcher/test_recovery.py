@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from podguard.records.store import Store
-from podguard.runs.checkpoints import last_checkpoint
 from podguard.sim.scenario import Fault, GpuSpec, HostSpec, ImageSpec, Volume
 from tests.support import eventually
 from tests.support.rentals import (
@@ -17,6 +16,7 @@ from tests.support.rentals import (
     SLEEPS,
     blames,
     kill_the_launcher,
+    last_checkpoint,
     only_pod,
     podguard,
     results,

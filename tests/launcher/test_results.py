@@ -43,7 +43,7 @@ def run_shell(script, *options):
         ("mkdir ../store; ln -s ../store ck; echo w > ck/model.pt", {"ck/model.pt": b"w\n"}),
         (
             "mkdir -p .cache/blobs; echo w > .cache/blobs/ab12; ln -s .cache/blobs/ab12 model.pt",
-            {"model.pt": b"w\n"},
+            {"model.pt": b"w\n", ".cache/blobs/ab12": b"w\n"},
         ),
         (
             "mkdir ../out ~/out; echo a > ../out/model.pt; echo b > ~/out/model.pt",
@@ -110,8 +110,10 @@ def test_the_user_is_told_of_a_process_that_was_still_running(cloud):
 def test_a_helper_that_keeps_appending_does_not_hold_the_results_up(cloud, hiding, words):
     cloud()
     helper = "i=0; while [ $((i += 1)) -lt 3000000 ] && echo line >> log; do :; done"
-    done = run_shell(f"setsid {hiding} /bin/sh -c '{helper}' >&- 2>&- & sleep 0.3; echo w > model")
-    assert (done.returncode, results()["model"], results()["log"][:5]) == (0, b"w\n", b"line\n")
+    done = run_shell(
+        f"setsid {hiding} /bin/sh -c '{helper}' >&- 2>&- & sleep 0.3; echo w > model; exit 3"
+    )
+    assert (done.returncode, results()["model"], results()["log"][:5]) == (3, b"w\n", b"line\n")
     assert words in done.report["warnings"][0]
 
 
@@ -159,7 +161,7 @@ def test_a_model_under_home_survives_the_stop_of_an_unwatched_pod(cloud):
     assert results() == {"_elsewhere/home/m.pt": b"w"}
 
 
-def test_if_the_only_results_are_too_large_the_pod_is_stopped_and_attach_fetches_them(
+def test_if_results_elsewhere_are_too_large_the_pod_is_stopped_and_attach_fetches_them(
     cloud, monkeypatch
 ):
     simulator = cloud()

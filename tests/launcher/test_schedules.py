@@ -24,7 +24,6 @@ from podguard.records.conclusion import Conclusion, Outcome
 from podguard.records.run import RunState
 from podguard.records.spec import ResultOptions
 from podguard.records.store import Store
-from podguard.runs.checkpoints import last_checkpoint
 from podguard.runs.report import post_report
 from podguard.schedules import install, slots
 from podguard.schedules.store import Schedule, Schedules
@@ -35,7 +34,15 @@ from podguard.sim.world import ACCOUNT_KEY
 from tests.support import ROOT, eventually, parts, run, write
 from tests.support.machines import card
 from tests.support.proxies import intercepting_proxy
-from tests.support.rentals import A40, BLACKWELL, PODGUARD, only_pod, podguard, podguard_json
+from tests.support.rentals import (
+    A40,
+    BLACKWELL,
+    PODGUARD,
+    last_checkpoint,
+    only_pod,
+    podguard,
+    podguard_json,
+)
 
 DAY = 86400
 

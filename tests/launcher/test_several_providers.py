@@ -9,7 +9,6 @@ from podguard.leases.pod import Connections
 from podguard.plumbing.clock import Clock, Timeouts
 from podguard.records.store import Store
 from podguard.runs import late_pods
-from podguard.runs.checkpoints import last_checkpoint
 from podguard.runs.context import Context
 from podguard.runs.sweep import sweep
 from podguard.sim.scenario import Fault, GpuSpec, HostSpec, Volume
@@ -20,6 +19,7 @@ from tests.support.rentals import (
     RTX_4090,
     TIMEOUTS,
     attempts,
+    last_checkpoint,
     only_pod,
     podguard,
     podguard_json,

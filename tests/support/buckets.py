@@ -124,6 +124,16 @@ class Folder:
     def delete(self, name):
         self._store.delete(name)
 
+    def objects(self, folder):
+        """Return the results under their keys as the store spells them, which obstore escapes."""
+        client, prefix = owners_client(self.port), f"{self.prefix}/{folder}/"
+        rows = client.list_objects_v2(Bucket=self.bucket, Prefix=prefix).get("Contents", ())
+        keys = [row["Key"] for row in rows if not row["Key"].startswith(f"{prefix}.podguard/")]
+        return {
+            key.removeprefix(prefix): client.get_object(Bucket=self.bucket, Key=key)["Body"].read()
+            for key in keys
+        }
+
     def results(self, folder):
         names = (name for name in self.names(folder) if not name.startswith(".podguard/"))
         return {name: self.read(f"{folder}/{name}") for name in names}

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from . import parts
+
 
 @contextlib.contextmanager
 def small_disk(folder, megabytes):
@@ -29,3 +31,22 @@ def fill(folder):
             pass
     os.close(descriptor)
     return path
+
+
+@contextlib.contextmanager
+def memory_stick(folder):
+    """A real exFAT: it ignores case, refuses `:` and `?` in names, and has no links or modes."""
+    tools = [parts.program(name) for name in ("mkfs.exfat", "losetup", "mount.exfat-fuse")]
+    if os.geteuid():
+        pytest.skip("needs root, to mount a disk")
+    Path(folder).mkdir(parents=True)
+    with open(image := f"{folder}.image", "wb") as file:
+        file.truncate(64 << 20)
+    subprocess.run([tools[0], image], check=True, capture_output=True)
+    device = subprocess.check_output([tools[1], "--find", "--show", image], text=True).strip()
+    try:
+        subprocess.run([tools[2], device, folder], check=True, capture_output=True)
+        yield Path(folder)
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=False)
+        subprocess.run([tools[1], "--detach", device], check=True)

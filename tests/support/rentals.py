@@ -1,5 +1,6 @@
 """The command line against a simulator in this process, reached by ordinary settings."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from podguard.plumbing.clock import Clock, Timeouts
 from podguard.records.store import Store
+from podguard.runs import checkpoints
 from podguard.runs.report import report_of
 from podguard.runs.supervisor import supervise
 from podguard.service import launching
@@ -143,3 +145,18 @@ def kill_the_launcher(process, run_id):
     process.kill()
     process.communicate()
     os.kill(supervisor_of(run_id), signal.SIGKILL)
+
+
+def strike(simulator, kind):
+    """Let a fault befall the latest pod."""
+    with simulator.world.lock:
+        simulator.world.strike(kind, list(simulator.world.pods.values())[-1])
+
+
+def last_checkpoint(run):
+    """Return the files of a live run's last whole checkpoint at home, by their names."""
+    with contextlib.suppress(FileNotFoundError):  # the next has just replaced it
+        store = checkpoints.store_of(run)
+        if (best := store.best()) and best.is_whole:
+            return {e.name: store.tree.load(e.path) for e in best.checkpoint if e.is_file}
+    return {}

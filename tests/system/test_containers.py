@@ -15,11 +15,13 @@ from podguard.records.store import Store
 from podguard.sim.pod import SimulatedPod
 from podguard_entrypoint import archive
 from tests.support import ROOT, conformance, eventually, run, write
+from tests.support.drawn_jobs import Direct, at_home, draw
 from tests.support.engines import SITE, import_image, root_file_system, running_engine
 from tests.support.machines import card
 from tests.support.registries import Registry
 from tests.support.rentals import (
     attempts,
+    last_checkpoint,
     podguard,
     podguard_json,
     results,
@@ -305,6 +307,48 @@ def test_a_job_that_waits_for_a_server_from_its_setup_is_not_idle(engine):
     )
     options += ("--setup", f'python -c "{server}"', "--idle-timeout", "3s")
     assert supervise_here("import time; time.sleep(9)", *options).outcome == "succeeded"
+
+
+@pytest.fixture
+def in_a_container(engine):
+    variables = "".join(f"\nENV {name} {json.dumps(value)}" for name, value in on_card().items())
+    dockerfile = (
+        f"FROM bare{variables}\nENV HOME /root\nRUN mkdir /root /app && echo 1 > /app/config"
+    )
+    return ("--provider", "docker", "--image", build(engine, dockerfile, "with-an-app"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_drawn_job_gives_its_files_in_a_used_container_and_after_a_move(
+    engine, in_a_container, seed
+):
+    other, plan = draw(7500 + seed), draw(7000 + seed)
+    direct = Direct(plan)
+    assert podguard("run", "job.py", *in_a_container, "--keep", "5m", "--", other).returncode == 0
+    options = (*in_a_container, "--checkpoint-dir", "ck", "--env", "HALFWAY=wait", "--detach")
+    run_id = podguard("run", "job.py", *options, "--", plan).stdout.strip()
+    eventually(lambda: last_checkpoint(Store().find(run_id)))
+    (used,) = engine.containers.list()
+    used.remove(force=True)
+    done = podguard("attach", run_id)
+    assert done.returncode == 0, done.stderr
+    direct.judge(done.stdout, at_home(run_id))
+
+
+def test_all_but_the_systems_own_folders_are_searched(in_a_container):
+    folders = "/usr/src/app /var/tmp /librispeech /opt/out /var/log /usr/lib/x /var/cache /etc"
+    script = f"for each in {folders}; do mkdir -p $each; echo 1 > $each/f; done"
+    assert podguard("run", *in_a_container, "--", "sh", "-c", script).returncode == 0
+    assert set(results()) == {f"_elsewhere/disk{each}/f" for each in folders.split()[:5]}
+
+
+def test_a_pod_whose_job_has_changed_the_image_is_not_used_again(engine, in_a_container):
+    script = "echo 2 >> /app/config; cat /app/config"
+    done = podguard("run", *in_a_container, "--each", "n=1,2", "--", "sh", "-c", script, "{n}")
+    assert "its job has changed /app/config" in done.stderr
+    assert [path.read_text() for path in Path().glob("outputs/*/*/disk/app/config")] == [
+        "1\n2\n"
+    ] * 2
 
 
 def test_an_image_without_python_is_blamed(engine):

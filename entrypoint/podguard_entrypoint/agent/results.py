@@ -138,14 +138,15 @@ class Results:
 
     def _is_a_login(self, path: str) -> bool:
         """Whether a file looks like a credential that a tool has saved in the home folder."""
-        home, status = self.places.home, self._wanted[path]
-        is_hidden = path.startswith(f"{home}/.") or path.endswith(".conf")
+        is_hidden = path.startswith(f"{self.places.home}/.") or path.endswith(".conf")
         if not (is_hidden and self.places.root_of(path).name == "home"):
             return False
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_LOGIN:
+        if os.path.islink(path) or not os.path.isfile(path):
             return False
         with contextlib.suppress(OSError), open_unnoticed(path) as file:
-            return bool(_NAME_OF_A_LOGIN.search(path) or _TEXT_OF_A_LOGIN.search(file.read()))
+            text = file.read(_LARGEST_LOGIN)
+            looks_so = _NAME_OF_A_LOGIN.search(path) or _TEXT_OF_A_LOGIN.search(text)
+            return bool(looks_so) and len(text) < _LARGEST_LOGIN
         return True
 
     def _alias_of(self, path: str) -> str | None:
@@ -182,18 +183,14 @@ class Results:
         return names
 
     def _empty_folders(self) -> Iterator[Entry]:
+        """Outside the job's folder they are no results, but the next pod needs them."""
         scan = self._scan
         full = folders_of((*scan.files, *scan.folders, *scan.software, *scan.caches))
-        for path in (
-            () if self._is_narrowed else sorted(scan.folders - full - self._baseline.keys())
-        ):
-            if (
-                self.places.root_of(path).name in ("job", "parent")
-                or path == self.places.checkpoint
-            ):
-                place = self.places.place_of(path, may_be_the_checkpoint=False)
-                name = self._name_of(path) if place.startswith("job:") else ""
-                yield Entry(name, mode=stat.S_IFDIR | 0o755, place=place)
+        new = sorted(scan.folders - full - self._baseline.keys())
+        for path in () if self._is_narrowed else new:
+            place = self.places.place_of(path, may_be_the_checkpoint=False)
+            name = self._name_of(path) if place.startswith("job:") else ""
+            yield Entry(name, mode=stat.S_IFDIR | 0o755, place=place)
 
     def _links_as_results(self, links: list[Entry], others: list[Entry]) -> Iterator[Entry]:
         """Keep a link whose target is a result too. Otherwise a file's content takes its place."""
@@ -205,11 +202,11 @@ class Results:
             is_dangling = not os.path.lexists(real) and is_within(real, self._state.job_folder)
             if target and target != link.name and (target in names or is_dangling):
                 yield link._replace(link=relative_link(link.name, target), place="")
-            elif os.path.isfile(real) and self.places.root_of(real).name != "disk":
+            elif (
+                os.path.isfile(real) and not is_within(real, "/proc") and not self._is_a_login(real)
+            ):
                 place = "" if real in self._baseline else self.places.place_of(real)
-                self._wanted.setdefault(real, os.stat(real))
-                if not self._is_a_login(real):
-                    yield entry_at(real, link.name)._replace(place=place)
+                yield entry_at(real, link.name)._replace(place=place)
 
     def _link_as_it_is(self, link: Entry) -> Entry:
         """Return the link for the next pod. An absolute target becomes a slash and a place."""

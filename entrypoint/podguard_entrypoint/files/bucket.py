@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Callable, Collection, Sequence
 
 from .answers import BucketError, Object
 from .local import LocalTree, stamp_of
-from .tree import Entry, Journal, Progress, StoringTree
+from .tree import Entry, Journal, Progress, StoringTree, folders_of
 
 if TYPE_CHECKING:
     from .s3 import S3Client
@@ -97,6 +98,10 @@ class BucketTree(StoringTree):
                 self._journal.forget(name)
                 if is_deleted:
                     self._on_step()
+        # A store on a file system keeps an empty folder, in whose place no file can be put.
+        for folder in sorted(folders_of(names) - folders_of(self._listed()), reverse=True):
+            with contextlib.suppress(BucketError):
+                self._store.delete(self._url_of(f"{folder}/"))
 
     def link(self, entries: Sequence[Entry]) -> set[str]:
         failed = set()

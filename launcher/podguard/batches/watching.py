@@ -47,7 +47,7 @@ class BatchWatcher:
                 for run_id, of_the_job in self._store.states_of_jobs(self._batch.id).items():
                     if run_id not in self._done and self._catch_up(run_id, of_the_job, up_to):
                         return True
-                if state is not RunState.ACTIVE or until():
+                if state is not RunState.ACTIVE or self._batch.release or until():
                     return False
                 owner.ensure()
                 self._view.activity(self._activity())

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from ..images.facts import learn
-from ..kubernetes.manifests import MAX_BYTES, Manifest
+from ..kubernetes.manifests import MAX_BYTES, ManifestFile
 from ..kubernetes.workloads import Guard
 from ..plumbing import text
 from . import options
@@ -22,7 +22,7 @@ from . import options
 def k8s(manifest: str, deep: bool, no_affinity: bool) -> int:
     """Print MANIFEST (- for standard input) with the gate and a node affinity added."""
     path = None if manifest == "-" else Path(manifest)
-    parsed = Manifest(text.read(path, lossy=path is None, limit=MAX_BYTES), text.name_of(path))
+    parsed = ManifestFile(text.read(path, lossy=path is None, limit=MAX_BYTES), text.name_of(path))
     guard = Guard(cache(partial(learn, deep=deep)), with_affinity=not no_affinity)
     config_maps = guard.apply(parsed.documents)
     for note in dict.fromkeys(guard.notes):

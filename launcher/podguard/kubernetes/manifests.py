@@ -41,7 +41,7 @@ class _Part(NamedTuple):
     now: list[Any]
 
 
-class Manifest:
+class ManifestFile:
     """Change `documents` in place. One that stays as it was is written back to the letter."""
 
     def __init__(self, content: str, name: str) -> None:

@@ -30,7 +30,7 @@ from .requests import RunRequest
 def plan(request: RunRequest, store: Store) -> Plan:
     def checked_in(project: Path) -> dict[str, str]:
         latest = kept_pods.of_project(str(project), store, time.time())[:1]
-        return Snapshot(latest[0].folder).stamps() if latest else {}
+        return Snapshot(latest[0].folder).stamps() if latest and not latest[0].release else {}
 
     in_a_bucket = _checkpoint_in_a_bucket(request, store)
     asked = request.plan_input(checked_in, in_a_bucket)

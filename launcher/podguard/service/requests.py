@@ -20,13 +20,13 @@ from ..buckets import urls
 from ..planning import buckets, names
 from ..planning.plan import PlanInput
 from ..plumbing import home
-from ..project import notebooks, pod_paths
+from ..project import notebooks
 from ..project.job import JobOptions, assemble
 from ..project.placeholders import Each, fill
 from ..providers.base import DEFAULT_VOLUME_PATH, Terms
 from ..records.batch import Variations
 from ..records.spec import GpuFilter, Invocation, Limits, ResultOptions
-from . import variations
+from . import pod_paths, variations
 
 if TYPE_CHECKING:
     from ..buckets.proving import Proven
@@ -154,7 +154,8 @@ class RunRequest(MarketRequest):
         proven = self._proven_buckets(checkpoint_from)
         options = replace(self._job_options(varied), fetched=proven.files if proven else ())
         job = assemble(options, [Path(results.folder), home.home()], checked_in)
-        if job.code.script and is_within(job.code.script, results.checkpoint_dir or "/"):
+        script, checkpoint = job.code.script, results.checkpoint_dir
+        if script and checkpoint and is_within(script, checkpoint):
             raise UsageError(f"--checkpoint-dir {self.checkpoint_dir} holds the job's own script")
         if results.collect and job.code.notebook and self.script:
             executed = notebooks.executed(str(job.code.script))
