@@ -44,7 +44,7 @@ def watch():
 
     yield start
     for each in started:
-        each.stop(job_was_killed=True)
+        each.stop(137, was_killed=True)
 
 
 def names(paths):
@@ -56,7 +56,7 @@ def killed_after(running, last_save, *, while_writing=None):
     with open(f"ck/{while_writing}" if while_writing else os.devnull, "r+"):
         if while_writing:
             running.look()
-        running.stop(job_was_killed=True)
+        running.stop(137, was_killed=True)
     return tracker()
 
 
@@ -180,5 +180,20 @@ def test_a_save_is_trusted_once_it_has_come_to_rest(watch):
 def test_or_once_the_job_has_exited_by_itself(watch):
     running = watch()
     write({"model": "6"}, "ck")
-    running.stop(job_was_killed=False)
+    running.stop(0, was_killed=False)
     assert tracker().look().obstacle is None
+
+
+def test_but_not_if_it_failed_while_a_file_was_open_as_a_launcher_of_workers_does(watch):
+    running = watch()
+    with open("ck/model", "wb", 0) as shard:
+        shard.write(b"\0")
+        running.look()
+    running.stop(1, was_killed=False)
+    assert "model" in tracker().look().obstacle
+
+
+def test_a_new_numbered_folder_needs_all_that_the_last_one_has(watch):
+    running = watch({"step-1/model": "1", "step-1/optimiser": "1"})
+    write({"step-2/model": "2"}, "ck")
+    eventually(lambda: "optimiser has yet to be saved" in (running.look().obstacle or ""))

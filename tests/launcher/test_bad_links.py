@@ -57,7 +57,7 @@ def test_an_upload_gets_through_a_proxy_that_limits_its_size(cloud, supervised, 
 
 def test_an_upload_that_never_gets_through_has_a_deadline(cloud, supervised, refuse):
     simulator = cloud()
-    refuse(lambda request: request.path.endswith("/upload"))
+    refuse(lambda request: request.path.endswith("/write"))
     assert supervised("", "--max-attempts", "1", port=5).outcome == "no-pod"
     assert only_pod(simulator).state == "deleted"
 

@@ -225,7 +225,8 @@ os.replace(f"../{{sys.argv[1]}}", "seen"), open("input", "w").write("spoilt"), o
 
 @slow
 @pytest.mark.parametrize(
-    ("options", "left"), [((), []), (("--collect", "out"), ["data/set.zip", "set.tar"])]
+    ("options", "left"),
+    [((), []), (("--collect", "out"), []), (("--cache", "data"), ["data/set.zip"])],
 )
 def test_no_job_finds_anothers_results_however_they_are_named(cloud, options, left):
     cloud()
@@ -266,11 +267,11 @@ def test_waiting_jobs_outlast_the_replacement_of_the_only_pod(cloud):
 
 
 @slow
-def test_setup_runs_again_only_for_a_value_that_it_reads(cloud):
+def test_setup_runs_again_only_if_the_jobs_variables_differ(cloud):
     cloud()
     source = "import os, shutil; shutil.copy(os.path.expanduser('~/setups'), 'setups')"
-    options = ("--each", "m=x,y", "--env", "SIZE={n}", "--env", "SEED={m}")
-    done = batch(source, "1,2", *options, "--setup", "echo $SIZE >> ~/setups", arguments=())
+    options = ("--each", "m=x,y", "--env", "SIZE={n}", "--cache", "~/setups")
+    done = batch(source, "1,2", *options, "--setup", "echo $SIZE >> ~/setups", arguments=("{m}",))
     assert Path(done.report["jobs"][-1]["results"], "setups").read_text().split() == ["1", "2"]
 
 

@@ -109,7 +109,7 @@ def test_sweep_resumes_a_run_without_an_owner_and_spares_another_machines(cloud,
     assert podguard_json("sweep", env=elsewhere)["actions"] == []
     assert [action["action"] for action in podguard_json("sweep")["actions"]] == ["resumed"]
     Path("../go").touch()
-    eventually(lambda: not simulator.world.living)
+    eventually(lambda: not (simulator.world.living or podguard_json("ps")["runs"]))
     assert results() == {"result": b""}
 
 

@@ -11,8 +11,10 @@ import pytest
 from podguard.agent_client.channel import UnreachableError
 from podguard.runs import checkpoints
 from podguard_entrypoint.agent import baseline, snapshots
+from podguard_entrypoint.agent.saves import SaveTracker
 from tests.support import eventually, write
 from tests.support.pods import Pod
+from tests.support.rentals import last_checkpoint
 
 
 def at_home(pod):
@@ -185,10 +187,12 @@ def test_a_login_is_named_and_stays_in_the_pod(monkeypatch):
     pod = Pod(monkeypatch)
     logins = {".netrc": "machine a", ".kaggle/kaggle.json": '{"key": "0123456789abcdef0123"}'}
     logins |= {".config/gh/hosts.yml": "oauth_token: gho_0123456789abcdef", ".aws/config": "[a]"}
-    write({**logins, ".cache/mine/tokenizer.json": '{"eos_token": "</s>"}'}, Path.home())
+    write(
+        {**logins, ".cache/mine/tokens.txt": "password\ncache_key: 0123456789abcdef"}, Path.home()
+    )
     (pod.job / "link").symlink_to(Path.home() / ".netrc")
     assert set(pod.finish().left) == {f"~/{name}" for name in logins}
-    assert list(at_home(pod)) == ["_elsewhere/home/.cache/mine/tokenizer.json"]
+    assert list(at_home(pod)) == ["_elsewhere/home/.cache/mine/tokens.txt"]
 
 
 @pytest.mark.parametrize("is_a_network_volume", [False, True])
@@ -200,3 +204,22 @@ def test_from_elsewhere_whole_folders_come_home_up_to_the_limit(monkeypatch, is_
     assert (set(at_home(pod)), listing.left) == ({"own", "_elsewhere/parent/a/b"}, left)
     assert listing.too_large == ({} if is_a_network_volume else left)
     assert not pod.finish(any_size=True).left
+
+
+def test_a_checkpoint_that_is_overwritten_on_its_way_holds_no_other_file_up(monkeypatch):
+    pod = Pod(monkeypatch, checkpoint_dir="ck")
+    monkeypatch.setattr(snapshots, "_LARGEST_COPIED", 0)
+    monkeypatch.setattr(SaveTracker, "_obstacle", lambda *_: None)
+    write({"ck/model": "1", "log": "1"}, pod.job)
+    pod.meanwhile = lambda: pod.calls == 2 and write({"ck/model": "22"}, pod.job)
+    pod.copy_so_far()
+    assert (at_home(pod), last_checkpoint(pod.run)) == ({"log": b"1"}, {})
+
+
+def test_what_links_lead_to_counts_towards_the_limit_and_holds_no_pod(monkeypatch):
+    write({f"volume/data/{number}": bytes(40) for number in range(9)})
+    pod = Pod(monkeypatch)
+    monkeypatch.setattr(snapshots, "MOST_FROM_ELSEWHERE", 100)
+    for path in Path("volume/data").absolute().iterdir():
+        (pod.job / path.name).symlink_to(path)
+    assert (pod.finish().too_large, len(at_home(pod))) == ({}, 2)

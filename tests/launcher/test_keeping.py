@@ -173,7 +173,7 @@ def test_setup_and_the_gate_run_again_only_for_what_they_depend_on(cloud, index)
     assert repeated("import a, torch; torch.bfloat16", *KEEP) == (False, True, {"a": "1.0"})
     installs = "import a, torch, os; os.system('pip install -q b')"
     repeated(installs, *KEEP)
-    assert repeated(installs, *KEEP)[:2] == (False, True)
+    assert repeated(installs, *KEEP)[:2] == (True, True)
     write({"requirements.txt": "b"})
     gone = "import b, torch, importlib.util; assert not importlib.util.find_spec('a')"
     assert repeated(gone) == (True, True, {"b": "1.0"})

@@ -130,7 +130,7 @@ os.mkdir("state"), open("state/1", "w").close(), print("ready")
     kill_the_launcher(process, run_id)
     (folder,) = only_pod(simulator).workspace.glob(".podguard/*")
     Path("../go").touch()
-    notes = folder / "checkpoint.json"
+    notes = folder / ".podguard/checkpoint.json"
     eventually(lambda: "2" in json.loads(notes.read_text())["at_rest"])
     Path("../doom").touch()
     eventually(lambda: "3" in json.loads(notes.read_text())["open"])
@@ -177,10 +177,12 @@ def test_a_file_that_a_moved_job_begins_anew_is_kept(cloud):
     source = """if 1:
         import os, time
         attempt = os.environ["PODGUARD_ATTEMPT"]
-        open("metrics", "a").write(attempt), open("settings", "w").write("the same")
+        open("log", "a").write(attempt), open("metrics", "w").write(attempt)
+        open("settings", "w").write("the same")
         if attempt == "1": print("doomed"), time.sleep(600)"""
     assert ".before-attempt-" in run_job(source, "--restartable").stderr
     assert results() == {
+        "log": b"12",
         "metrics": b"2",
         ".before-attempt-2/metrics": b"1",
         "settings": b"the same",

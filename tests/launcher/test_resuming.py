@@ -26,7 +26,7 @@ STATE = ("--checkpoint-dir", "state")
 
 def until_it_is_copied():
     """Return an expression with which a job waits for its checkpoint to be at home."""
-    pattern = os.path.abspath("outputs/*/state/step")
+    pattern = os.path.abspath("outputs/*/state/*")
     is_there = f"lambda: bool(__import__('glob').glob({pattern!r}))"
     return f"[time.sleep(0.1) for _ in iter({is_there}, True)]"
 

@@ -7,13 +7,13 @@ import os
 from typing import Iterator
 
 from ..files.local import link_or_copy, remove_path, walk
-from ..probes.files import entries
+from ..probes.files import entries, hugging_face_home
 from ..tables import load
 from .places import Places, below
 from .protocol import PROJECT, checksum
 from .state import AgentState, own_folder
 
-_LOGINS_OF_THE_HUB = ("token", "stored_tokens")
+_LOGIN = "login-of-the-hub"
 
 
 def point_tools(env: dict[str, str], state: AgentState) -> None:
@@ -24,6 +24,8 @@ def point_tools(env: dict[str, str], state: AgentState) -> None:
     usual = os.path.expanduser("~/.cache")
     if not entries(os.path.join(env.get("HF_HOME") or f"{usual}/huggingface", "hub")):
         env["HF_HOME"] = os.path.join(state.volume, "huggingface")
+    if not os.path.exists(os.path.join(hugging_face_home(env), "token")):
+        env.setdefault("HF_TOKEN_PATH", os.path.join(own_folder(), _LOGIN, "token"))
     env.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{usual}/torch/inductor")
     if "XDG_CACHE_HOME" not in env:
         env["XDG_CACHE_HOME"] = own = os.path.join(own_folder(), "cache")
@@ -40,13 +42,11 @@ def named_by(env: dict[str, str]) -> list[str]:
     return [env[name] for name in load("files")["variables_that_name_a_cache"] if env.get(name)]
 
 
-def forget_logins(state: AgentState, since: float) -> None:
-    """Remove the hub's login if a job has saved one, since it lies inside a cache."""
-    places = Places(state)
-    for cache in (path for path in places.caches if not places.outlasts_the_pod(path)):
-        for path in (os.path.join(cache, name) for name in _LOGINS_OF_THE_HUB):
-            if os.path.isfile(path) and os.path.getctime(path) > since:
-                os.unlink(path)
+def forget_the_hubs_login(since: float) -> None:
+    """Remove a login from after that moment. It is kept off the cache, which may be shared."""
+    for entry in entries(os.path.join(own_folder(), _LOGIN)):
+        if entry.stat().st_ctime > since:
+            remove_path(entry.path)
 
 
 def bring(state: AgentState) -> None:

@@ -73,7 +73,7 @@ class Process:
 
     @property
     def was_killed(self) -> bool:
-        return self._process.returncode < 0
+        return self._process.returncode < 0 or self._process.returncode == 128 + signal.SIGKILL
 
     def drain(self, helpers: Callable[[], list[int]] = list) -> list[str]:
         """Take in the rest of the output, and end whatever the command left running.

@@ -10,7 +10,7 @@ import threading
 from typing import Callable, Container, Iterator, Sequence, TypeVar
 
 from .. import storage
-from ..files.local import NEVER_READ, LocalTree, remove_path, stamp_of
+from ..files.local import NEVER_READ, LocalTree, digest_of_piece, remove_path, stamp_of
 from ..files.manifests import DELETED, Manifest, is_of_the_checkpoint
 from ..files.tree import Entry, is_within, silent
 from . import baseline
@@ -106,14 +106,14 @@ class Given:
         """
         places, files, rows = Places(self._state), {}, []
         for entry in (entry for entry in manifest.to_restore() if entry.is_file):
+            here = entry._replace(path=places.path_of(entry.place))
             with contextlib.suppress(OSError):
-                status = os.stat(path := places.path_of(entry.place))
-                if (status.st_size, status.st_mtime_ns // 10**9) == (
-                    entry.size,
-                    entry.modified // 10**9,
-                ):
-                    files[path] = [entry.version, stamp_of(status)]
-            rows.append([entry.version, is_of_the_checkpoint(entry) or entry.size <= _LARGEST_KEPT])
+                status = os.stat(here.path)
+                if status.st_size == entry.size and abs(status.st_mtime_ns - entry.modified) < 1e9:
+                    files[here.path] = [entry.version, stamp_of(status)]
+            is_kept = is_of_the_checkpoint(entry) or entry.size <= _LARGEST_KEPT
+            start = digest_of_piece(here, 0, entry.size) if entry.size <= _LARGEST_KEPT else None
+            rows.append([entry.version, is_kept, here.path, entry.size, start])
         remove_path(self._witnesses)
         os.makedirs(self._witnesses)
         saved = statuses_under(places.checkpoint) if places.checkpoint else {}
@@ -152,11 +152,18 @@ class Given:
     def outgrown(self, files: Sequence[Entry]) -> list[str]:
         """Return the versions that are no loss once they are replaced.
 
-        Unless the job has read its checkpoint, that is one, and so are small files such as logs.
+        Unless the job has read its checkpoint, that is a loss, and so is a small file such as a
+        log which it has not merely appended to.
         """
         standing = {entry.version for entry in files}
-        rows = (row for row in self._notes.get("versions", ()) if row[0] not in standing)
-        return [version for version, is_kept in rows if self._notes["has_read"] or not is_kept]
+        return [
+            version
+            for version, is_kept, path, size, start in self._notes.get("versions", ())
+            if version not in standing
+            if self._notes["has_read"]
+            or not is_kept
+            or (start and start == digest_of_piece(Entry("", path=path), 0, size))
+        ]
 
     def _shows_reads(self) -> bool:
         probe = os.path.join(self._witnesses, "probe")

@@ -22,11 +22,12 @@ from .state import AgentState
 _MOST_NAMED = 20
 _LARGEST_LOGIN = 1 << 16
 _NAME_OF_A_LOGIN = re.compile(
-    r"/\.(ssh|aws|gnupg|kube|docker|azure|config/gcloud)/|/\.?(netrc|pypirc|(git-)?credentials"
-    r"|(stored_|access_)?tokens?)(\.\w+)?$"
+    r"/\.(ssh|aws|gnupg|kube|docker|azure|config/gcloud)/|"
+    r"/\.?(netrc|pypirc|(git-)?credentials)(\.\w+)?$|/(access_)?token$"
 )
 _TEXT_OF_A_LOGIN = re.compile(
-    rb"PRIVATE KEY-----|(?i:password|(token|secret|key|auth)[\"']?\s*[:=]\s*[\"']?[\w+/=.-]{16})"
+    rb"PRIVATE KEY-----|(?i:password[\"']?\s*[:=]"
+    rb"|(token|secret|(api_?|access_|\b)key|auth)[\"']?\s*[:=]\s*[\"']?[\w+/=.-]{16})"
 )
 
 
@@ -78,8 +79,10 @@ class Results:
                     entries.append(entry._replace(place=self.places.place_of(path)))
         links = [entry for entry in entries if entry.link is not None]
         entries = [entry for entry in entries if entry.is_file]
+        elsewhere = (e for e in entries if self._is_elsewhere(e.path))
+        room = limit - sum(entry.size for entry in elsewhere)
         entries += self._empty_folders()
-        entries += self._links_as_results(links, entries)
+        entries += self._links_as_results(links, entries, room)
         entries = [
             e._replace(version=version_of(e) if e.is_file else e.link or "") for e in entries
         ]
@@ -192,8 +195,13 @@ class Results:
             name = self._name_of(path) if place.startswith("job:") else ""
             yield Entry(name, mode=stat.S_IFDIR | 0o755, place=place)
 
-    def _links_as_results(self, links: list[Entry], others: list[Entry]) -> Iterator[Entry]:
-        """Keep a link whose target is a result too. Otherwise a file's content takes its place."""
+    def _links_as_results(
+        self, links: list[Entry], others: list[Entry], room: float
+    ) -> Iterator[Entry]:
+        """Keep a link whose target is a result too. Otherwise a file's content takes its place.
+
+        That is not the job's work, so it comes only as far as there is room, and holds no pod.
+        """
         names = {entry.name for entry in others}
         names |= folders_of(names)
         for link in (link for link in links if link.name not in names):
@@ -206,7 +214,13 @@ class Results:
                 os.path.isfile(real) and not is_within(real, "/proc") and not self._is_a_login(real)
             ):
                 place = "" if real in self._baseline else self.places.place_of(real)
-                yield entry_at(real, link.name)._replace(place=place)
+                entry = entry_at(real, link.name)._replace(place=place)
+                is_shared = self.places.outlasts_the_pod(real) and not is_within(
+                    real, self._state.run_folder
+                )
+                if entry.size <= room and not is_shared:
+                    room -= entry.size
+                    yield entry
 
     def _link_as_it_is(self, link: Entry) -> Entry:
         """Return the link for the next pod. An absolute target becomes a slash and a place."""

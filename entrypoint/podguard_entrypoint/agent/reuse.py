@@ -83,7 +83,7 @@ def clear(state: AgentState, setup: str, declared: Sequence[str]) -> dict[str, i
         installing.remove_environments(state.job_folder)  # so that the first gate sees the image
         altered |= {path for path in of_setup if not any(is_within(path, c) for c in staying)}
         remove_path(_path(state, "written-by-setup"))
-    caches.forget_logins(state, _born(state) if state.last_setup is None else state.ready_at or 0)
+    caches.forget_the_hubs_login((state.ready_at or 0) if state.last_setup else 0)
     for path in sorted(altered & now.keys(), reverse=True):
         _take_away(state, places, path, is_software=path in scan.software)
     os.makedirs(state.job_folder, exist_ok=True)

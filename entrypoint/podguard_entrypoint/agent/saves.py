@@ -25,7 +25,7 @@ from .places import Statuses, below, statuses_under
 QUIET = 1.0
 """For so many seconds a checkpoint of several files must have stood still."""
 _LOOK_EVERY, _SHARE_OF_TIME = 0.5, 1 / 50
-_LONGEST_SAVE = 300
+_LONGEST_SAVE, _SLOWEST_SAVE = 300, 1e6  # seconds, and bytes a second
 _SAMPLE = 512
 _LONGEST_HEADER = 100 << 20
 
@@ -79,11 +79,19 @@ class SaveTracker:
         self._is_running = True
         threading.Thread(target=self._follow, args=(on_look,), daemon=True).start()
 
-    def stop(self, *, job_was_killed: bool) -> None:
-        """A job that exits by itself has finished its save, also one made on SIGTERM."""
+    def stop(self, exit_code: int, *, was_killed: bool) -> None:
+        """A job that exits by itself has finished its save, also one made on SIGTERM.
+
+        But one that fails may be a launcher whose worker was killed, so there any sign counts.
+        """
         with self._looking, contextlib.suppress(OSError):
             self._is_running, state = False, self._without_logs(self._files())
-            if not job_was_killed and not any(map(is_cut_short, self._changed(state))):
+            changed = self._changed(state)
+            is_in_doubt = was_killed or any(map(is_cut_short, changed))
+            if exit_code and not is_in_doubt:
+                was_open = (path for path in changed if self._name(path) in self._open)
+                is_in_doubt = bool(self._awaited(changed)) or not all(map(is_whole, was_open))
+            if not is_in_doubt:
                 self._note_rest(state)
 
     def look(self) -> Save:
@@ -111,7 +119,7 @@ class SaveTracker:
         together = [
             path
             for path in changed
-            if (self._awaited(save.state, changed) and self._name(path) in self._at_rest)
+            if (self._awaited(changed) and self._name(path) in self._at_rest)
             or any(
                 path.startswith(os.path.dirname(each))
                 and save.state[each].st_mtime - save.state[path].st_mtime <= _LONGEST_SAVE
@@ -140,7 +148,7 @@ class SaveTracker:
         if save.torn:
             is_open = self._name(save.torn[0]) in self._open
             return because(save.torn[0], "is open for writing" if is_open else "is cut short")
-        awaited = self._awaited(save.state, changed)
+        awaited = self._awaited(changed)
         if not self._is_running:
             doubtful = next(
                 (path for path in changed if not is_whole(path)), awaited and awaited[0]
@@ -159,10 +167,10 @@ class SaveTracker:
             return because(awaited[0], "has yet to be saved")
         return None
 
-    def _awaited(self, state: Statuses, changed: list[str]) -> tuple[str, float] | None:
+    def _awaited(self, changed: list[str]) -> tuple[str, float] | None:
         """Return a file that followed these in the last save but not now, and how long to wait.
 
-        Names that differ only in their numbers play the same part.
+        Names that differ only in their numbers play the same part, so step-9/ needs all of step-8/.
         """
 
         def part(name: str) -> str:
@@ -171,10 +179,14 @@ class SaveTracker:
         times = {part(n): each[1] / 1e9 for n, each in sorted(self._at_rest.items(), key=_by_time)}
         saved = {part(self._name(path)) for path in changed}
         began = max((times[each] for each in saved & times.keys()), default=None)
+        folders = {os.path.dirname(self._name(path)) for path in changed}
+        new = set(map(part, folders - set(map(os.path.dirname, self._at_rest))))
         for name, (_, modified) in sorted(self._at_rest.items(), key=_by_time, reverse=True):
             gap = modified / 1e9 - (began or 0)
             if began is not None and part(name) not in saved and QUIET / 2 < gap < _LONGEST_SAVE:
                 return name, min(3 * gap + 2 * QUIET, _LONGEST_SAVE)
+            if part(name) not in saved and part(os.path.dirname(name)) in new:
+                return name, _LONGEST_SAVE / 5
         return None
 
     def _is_unfinished(self, path: str, status: os.stat_result) -> bool:
@@ -199,7 +211,8 @@ class SaveTracker:
             name, mark, since = self._name(path), self._marks.get(path), self._open_since.get(path)
             has_grown = mark and mark.has_grown_into(path, status)
             stays_open = since and (
-                now - since > _LONGEST_SAVE or (since <= last_save and _is_text(path))
+                now - since > max(_LONGEST_SAVE, status.st_size / _SLOWEST_SAVE)
+                or (since <= last_save and _is_text(path))
             )
             is_unchanged = self._logs.get(name) == status.st_size and mark
             goes_on = name in self._logs and (path in busy or is_unchanged)

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import math
 import os
+import shutil
 import stat
 import time
 from typing import Any, Callable, Iterable
@@ -189,7 +190,7 @@ class Snapshots:
             with contextlib.suppress(OSError):  # reads check the stamp, so the file itself will do
                 if save.obstacle:
                     break
-                if self._is_worth_a_copy(path, status):
+                if self._is_worth_a_copy(path, status) or self._is_saved_in_place(path, status):
                     held[path] = {"path": self._copy(path, status.st_size), "expected": ""}
                 else:  # a second copy might fill the job's disk
                     os.link(path, place := self._next_place())
@@ -241,6 +242,12 @@ class Snapshots:
         is_restless = self._stamps.get(path) != stamp_of(status) or path in self._was_open
         return is_restless and status.st_size <= min(_LARGEST_COPIED, self._room)
 
+    def _is_saved_in_place(self, path: str, status: os.stat_result) -> bool:
+        """Whether a second name would not protect a file, and the disk has room for a copy."""
+        before, now = self._stamps.get(path, ""), stamp_of(status)
+        is_rewritten = before != now and before.split("-")[-2:] == now.split("-")[-2:]
+        return is_rewritten and shutil.disk_usage(self._state.folder).free > 3 * status.st_size
+
     def _copy(self, path: str, size: int) -> str:
         self._room -= size
         with open_unnoticed(path) as source, open(place := self._next_place(), "wb") as target:
@@ -255,9 +262,9 @@ class Snapshots:
         return os.path.join(self._staging, f"{self._state.boots}-{self._count}")
 
 
-def pause_between_copies(age: float, listed_in: float) -> float:
-    """Copy often while the job is young and later once a minute, and spare a slow disk."""
-    return min(max(age / 20, 5 * (listed_in - 2 * QUIET), _SHORTEST_PAUSE), _LONGEST_PAUSE)
+def pause_between_copies(age: float, took: float) -> float:
+    """Copy often while the job is young and later once a minute, and at most half of the time."""
+    return min(max(age / 20, took - 2 * QUIET, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
 def digest_of(listing: Listing) -> str:

@@ -307,7 +307,7 @@ class Workflow:
             return exit_code
         self._record_exit(job, exit_code)
         if Places(state).checkpoint:
-            self.files.saves.stop(job_was_killed=process.was_killed)
+            self.files.saves.stop(exit_code, was_killed=process.was_killed)
         left_running = process.drain(helpers)
         caches.put_away(state)
         out_of_memory = resources.memory_kills() > earlier_kills

@@ -23,8 +23,7 @@ _WILL_NOT = (400, 403, 405, 501)
 class BucketTree(StoringTree):
     """Lists every object, but with a version only if it was written through this journal.
 
-    The bucket is listed once, so an object of this class serves for one task. Every method may
-    raise BucketError.
+    Every method may raise BucketError.
     """
 
     holds_links = False
@@ -50,6 +49,9 @@ class BucketTree(StoringTree):
             return Entry(name, size, version=version if noted_size == str(size) else "", path=name)
 
         return {name: entry(name, size) for name, size in self._listed().items()}
+
+    def refresh(self) -> None:
+        self._sizes = None
 
     def read(self, entries: Sequence[Entry], target: LocalTree, progress: Progress) -> set[str]:
         """An entry's path is a name here or a whole URL, and what it expects is an ETag."""

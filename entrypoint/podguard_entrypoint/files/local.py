@@ -42,20 +42,23 @@ class LocalTree(StoringTree):
         self._require_room = require_room
         self._growing = threading.Condition()
         self._safe_folders: set[str] = set()
+        self._listed: dict[str, Entry] | None = None
         self._probed: dict[str, bool] = {}
 
     def list(self) -> dict[str, Entry]:
-        found = {}
-        for name, (version, stamp) in list(self._journal.rows.items()):
-            path = f"{self.root}/{_spelled_here(name)}"
-            try:
-                status = os.lstat(path)
-            except OSError:
-                continue
-            if stamp_of(status) == stamp:
-                size, modified = status.st_size, status.st_mtime_ns
-                found[name] = Entry(name, size, modified, status.st_mode, None, version, "", path)
-        return found
+        if self._listed is None:
+            self._listed = {}
+            for name, (version, stamp) in list(self._journal.rows.items()):
+                path = f"{self.root}/{_spelled_here(name)}"
+                try:
+                    if stamp_of(status := os.lstat(path)) == stamp:
+                        self._listed[name] = _as_given(name, version, path, status)
+                except OSError:
+                    continue
+        return dict(self._listed)
+
+    def refresh(self) -> None:
+        self._listed = None
 
     def names(self) -> Collection[str]:
         """Return all that was written here, whatever has become of it."""
@@ -91,6 +94,7 @@ class LocalTree(StoringTree):
                     path = os.path.dirname(path)
                 remove_empty_folders(path, self.root)
             self._journal.forget(name)
+            (self._listed or {}).pop(name, None)
 
     def link(self, entries: Sequence[Entry]) -> set[str]:
         for entry in entries:
@@ -177,7 +181,7 @@ class LocalTree(StoringTree):
             self._safe_folders.clear()
         elif not entry.is_file:
             os.makedirs(path := self._make_way(entry), exist_ok=True)
-            self._journal.note(entry.name, entry.version, stamp_of(os.stat(path)))
+            self._note(entry, path)
         elif self._append(entry, offset, data):
             self.adopt(entry, self._part(entry))
 
@@ -210,7 +214,12 @@ class LocalTree(StoringTree):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path := self._make_way(entry))
             shutil.move(source, path)
-        self._journal.note(entry.name, entry.version, stamp_of(os.lstat(path)))
+        self._note(entry, path)
+
+    def _note(self, entry: Entry, path: str) -> None:
+        self._journal.note(entry.name, entry.version, stamp_of(status := os.lstat(path)))
+        if self._listed is not None:
+            self._listed[entry.name] = _as_given(entry.name, entry.version, path, status)
 
     def _make_way(self, entry: Entry) -> str:
         """Return an entry's path, with a folder for it that no link leads out of."""
@@ -371,6 +380,10 @@ def remove_empty_folders(folder: str, top: str) -> None:
         while folder != top:
             os.rmdir(folder)  # fails, and ends the loop, unless it is empty
             folder = os.path.dirname(folder)
+
+
+def _as_given(name: str, version: str, path: str, status: os.stat_result) -> Entry:
+    return Entry(name, status.st_size, status.st_mtime_ns, status.st_mode, None, version, "", path)
 
 
 def _describe(path: str, entry: Entry) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import posixpath
 import re
@@ -92,6 +93,7 @@ def _target_of(link: Entry) -> str | None:
 
 def _without_links(entries: Sequence[Entry]) -> Iterator[Entry]:
     by_name = {entry.name: entry for entry in entries}
+    names = sorted(by_name)
 
     def copies(entry: Entry, name: str, depth: int) -> Iterator[Entry]:
         if entry.is_file:
@@ -100,8 +102,9 @@ def _without_links(entries: Sequence[Entry]) -> Iterator[Entry]:
             if target in by_name:
                 yield from copies(by_name[target], name, depth - 1)
             elif not entry.name.startswith(f"{target}/"):  # which would never end
-                for below in (e for e in entries if e.name.startswith(f"{target}/")):
-                    yield from copies(below, name + below.name[len(target) :], depth - 1)
+                start, end = (bisect.bisect_left(names, target + each) for each in "/0")
+                for below in names[start:end]:
+                    yield from copies(by_name[below], name + below[len(target) :], depth - 1)
 
     for entry in entries:
         yield from copies(entry, entry.name, _DEEPEST_LINKS)

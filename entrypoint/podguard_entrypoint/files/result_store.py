@@ -37,6 +37,11 @@ class Update(NamedTuple):
     """Each name that the tree cannot hold, and the one that it has there."""
     set_aside: bool = False
     """Whether there are files in `.before-attempt-N`."""
+    is_overtaken: bool = False
+    """Whether the next save began to overwrite the checkpoint before that had arrived."""
+
+    def obstacle(self) -> str | None:
+        return "is saved anew before it has been copied" if self.is_overtaken else None
 
 
 class ResultStore(Generic[T]):
@@ -80,6 +85,7 @@ class ResultStore(Generic[T]):
         is_last: bool = False,
     ) -> Update:
         """Make the folder equal to a pod's listing. If a file has changed, it may be repeated."""
+        self.tree.refresh()
         have = self.tree.list()
         before = self.manifests(have)
         if before and before[-1].number[0] > attempt:  # a pod that was given up, and still runs
@@ -87,10 +93,11 @@ class ResultStore(Generic[T]):
         stored = {e.version: e.path for m in before for e in m.entries if _is_there(e, have)}
         entries = _with_what_stands(listing, before, stored, is_last=is_last)
         changed: list[str] = []
+        is_overtaken = False
         if not is_last:
             changed = self._store(entries, stored, attempt, progress, source)
-            if any(is_of_the_checkpoint(entry) and entry.name in changed for entry in entries):
-                return Update(changed)
+            is_overtaken = any(is_of_the_checkpoint(e) and e.name in changed for e in entries)
+            listing = listing._replace(is_whole=listing.is_whole and not is_overtaken)
             listing = listing._replace(unsettled=[*listing.unsettled, *changed])
             entries = _with_what_stands(listing, before, stored, is_last=False)
         pairs = fitted([entry for entry in entries if entry.name], self.tree)
@@ -110,7 +117,7 @@ class ResultStore(Generic[T]):
         self._prune([*before, manifest])
         renamed = [(name, entry.name) for name, entry in pairs if name != entry.name]
         set_aside = any(name.startswith(EARLIER) for name in self.tree.list()) if is_last else False
-        return Update(changed, renamed, set_aside)
+        return Update(changed, renamed, set_aside, is_overtaken)
 
     def show(self, last: Manifest) -> None:
         """Give the last copy's files their names, in case that was broken off."""

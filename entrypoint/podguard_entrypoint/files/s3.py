@@ -181,17 +181,16 @@ class S3Client:
 
 
 class _Watcher:
-    """What s3transfer calls a subscriber. One that knows the object spares it a request."""
+    """What s3transfer calls a subscriber. Knowing the object spares it a request."""
 
-    def __init__(self, on_bytes: OnBytes, known: Object | None = None) -> None:
+    def __init__(self, on_bytes: OnBytes, known: Object) -> None:
         self._on_bytes = on_bytes
         self._known = known
 
     def on_queued(self, future: Any, **_: Any) -> None:
-        if self._known:
-            future.meta.provide_transfer_size(self._known.size)
-            if self._known.etag and hasattr(future.meta, "provide_object_etag"):
-                future.meta.provide_object_etag(self._known.etag)
+        future.meta.provide_transfer_size(self._known.size)
+        if self._known.etag and hasattr(future.meta, "provide_object_etag"):
+            future.meta.provide_object_etag(self._known.etag)
 
     def on_progress(self, bytes_transferred: int, **_: Any) -> None:
         self._on_bytes(bytes_transferred)

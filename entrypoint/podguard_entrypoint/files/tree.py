@@ -82,6 +82,10 @@ class StoringTree(Tree):
     """A tree that can keep a run's results, with their manifests."""
 
     @abstractmethod
+    def refresh(self) -> None:
+        """Have `list` look again. Otherwise it follows only what is done through this object."""
+
+    @abstractmethod
     def link(self, entries: Sequence[Entry]) -> set[str]:
         """Give the files that are called `path` here a second name. Return those that failed."""
 

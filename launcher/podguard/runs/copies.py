@@ -98,36 +98,37 @@ class Copies:
         return update
 
     def _copy_until_stopped(self) -> None:
-        began, listed_in = time.monotonic(), 0.0
-        while not self._stop.wait(pause_between_copies(time.monotonic() - began, listed_in)):
+        began, took = time.monotonic(), 0.0
+        while not self._stop.wait(pause_between_copies(time.monotonic() - began, took)):
             try:
                 with contextlib.suppress(_StoppedError, UnreachableError):  # the supervisor tells
-                    listed_in = self._copy()
+                    took = self._copy()
             except FAILURES as error:
                 text = f"The results cannot be copied home while the job runs: {describe(error)}."
                 self._warn("results", f"{text} podguard keeps trying.")
 
     def _copy(self) -> float:
-        """Copy the job's files as they are now, and return how long it took to list them."""
+        """Copy the job's files as they are now, and return how long that took."""
 
         def check_stop(_done: int, _total: int) -> None:
             if self._stop.is_set():
                 raise _StoppedError
 
         began = time.monotonic()
-        listing = listing_of(self._channel, "results-so-far", check_stop)
-        listed_in = time.monotonic() - began
+        listing, update = listing_of(self._channel, "results-so-far", check_stop), Update()
         if listing.too_large:
             text = f"The job has written {too_large(listing)}. When it ends, the pod is stopped"
             self._warn(TOO_LARGE, f"{text} with them; --collect or --cache avoids that.")
         if digest_of(listing) != self._copied:
             self._copied = ""
-            if not self._update(listing, check_stop, is_last=False).changed:
+            if not (update := self._update(listing, check_stop, is_last=False)).changed:
                 self._copied = digest_of(listing)
             self._has_checkpoint = any(each.is_whole for each in self._store.manifests())
         has_copy, started_over = self._has_checkpoint, listing.started_over
-        self.note_checkpoint(listing.obstacle, has_copy=has_copy, started_over=started_over)
-        return listed_in
+        self.note_checkpoint(
+            listing.obstacle or update.obstacle(), has_copy=has_copy, started_over=started_over
+        )
+        return time.monotonic() - began
 
     def _warn(self, subject: str, text: str) -> None:
         if subject not in self._warned_of:

@@ -105,8 +105,7 @@ class Delivery:
 
     def _keep_up(self) -> None:
         began, listing = clock.now(), self._snapshots.take()
-        age, listed_in = began - (self._state.job_started or 0), clock.now() - began
-        self._transfers.show(obstacle=listing.obstacle, started_over=listing.started_over)
+        age, update = began - (self._state.job_started or 0), Update()
         has_a_log = age >= _PAUSE_FOR_THE_LOG and self._output.size <= _LARGEST_LOG_MEANWHILE
         is_log_due = has_a_log and began >= self._log_due
         is_news = digest_of(listing) != self._sent and (listing.entries or self._sent)
@@ -116,7 +115,9 @@ class Delivery:
             self._log_due = clock.now() + _PAUSE_FOR_THE_LOG if is_log_due else self._log_due
             if listing.is_whole and not update.changed:
                 self._transfers.show(has_checkpoint=True)
-        self._copy_due = clock.now() + pause_between_copies(age, listed_in)
+        obstacle = listing.obstacle or update.obstacle()
+        self._transfers.show(obstacle=obstacle, started_over=listing.started_over)
+        self._copy_due = clock.now() + pause_between_copies(age, clock.now() - began)
 
     def _deliver(self) -> None:
         """Send the results, the output and the report, and last the receipt."""

@@ -94,7 +94,7 @@ class Transfers:
                 if message is None:
                     last = child.last_output().strip().rpartition("\n")[2]
                     raise TransferError(f"the transfer {child.ending()}: {last}")
-                self._note(message.pop("done"), message)
+                self._note(message.pop("done"), message.pop("total"), is_a_step="step" in message)
                 if "error" in message:
                     raise TransferError(**message)
                 if "result" in message:
@@ -129,12 +129,12 @@ class Transfers:
         env.update({library.ACCESS: json.dumps(access), "PYTHONUTF8": "1"})
         return Child.of_module("agent.buckets.library", argument, env=env, cwd="/")
 
-    def _note(self, done: int, message: Mapping[str, Any]) -> None:
-        self.show(done=done, total=message.get("total", self._shown.total))
+    def _note(self, done: int, total: int, *, is_a_step: bool) -> None:
+        self.show(done=done, total=total)
         if self._series == "checkpoint":
             self._state.time_for_checkpoint = self._shown.total / USUAL_RATE
-        if "step" in message or done > self._furthest:
-            self._furthest = 0 if "step" in message else done
+        if is_a_step or done > self._furthest:
+            self._furthest = 0 if is_a_step else done
             self._advance()
 
     def _advance(self) -> None:
