@@ -186,7 +186,7 @@ SAFEGUARDS = {
     ),
     "deleted files leave a kept pod": (
         "podguard.runs.phases.working.sync",
-        lambda original: lambda *arguments, prune: original(*arguments),
+        lambda original: lambda *arguments, **_: original(*arguments, prune=False),
         Schedule(finds_a_kept_pod=True),
         "stale",
     ),

@@ -89,7 +89,7 @@ class Schedule:
     jobs: int = 0
     """How many a batch has, of which two run at a time. Only the second fails or hangs."""
     execs: bool = False
-    """Whether the user writes a file with `exec`, beside the job and in any pod that it finds kept."""
+    """Whether the user writes a file with `exec`, beside the job and in a pod that is kept."""
     budget: float = 0
     """A batch's, if it is meant to be spent: each job then goes on for ever after its result."""
 

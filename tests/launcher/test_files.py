@@ -36,7 +36,8 @@ IS_FIRST = '[ "$PODGUARD_ATTEMPT" = 1 ]'
 def with_helpers(script):
     """`until_home NAME` in the script waits until that file has been copied."""
     home = Path("outputs").absolute()
-    return f"until_home() {{ until [ -e {home}/$PODGUARD_RUN_ID/$1 ]; do sleep 0.05; done; }}; {script}"
+    waiting = f"until [ -e {home}/$PODGUARD_RUN_ID/$1 ]; do sleep 0.05; done"
+    return f"until_home() {{ {waiting}; }}; {script}"
 
 
 def shell(script, *options):
@@ -79,9 +80,7 @@ def moved(simulator, script, *options, fault="pod-lost", when=lambda _: True):
 def test_all_that_was_written_comes_home_whatever_it_is_called(cloud, folder, at_home):
     cloud()
     names = ["preds.csv", "a.npy", "a.parquet", "a.png", "a.zip", "a.ply", "9/default/d/0a1b"]
-    shell(
-        f"mkdir -p {folder}/9/default/d; cd {folder}; for f in {' '.join(names)}; do echo > $f; done"
-    )
+    shell(f"mkdir -p {folder}/9/default/d; cd {folder}; echo | tee {' '.join(names)}")
     assert set(results()) == {f"{at_home}/{name}" for name in names}
 
 
@@ -95,7 +94,8 @@ def test_a_commit_in_a_clone_comes_home(cloud):
 
 def test_what_a_tool_keeps_in_its_cache_stays_and_is_in_the_report(cloud):
     cloud()
-    script = "mkdir -p $XDG_CACHE_HOME/tool $HF_HOME; echo 1 > $XDG_CACHE_HOME/tool/a; echo 1 > $HF_HOME/token"
+    script = "mkdir -p $XDG_CACHE_HOME/tool $HF_HOME; echo 1 > $XDG_CACHE_HOME/tool/a"
+    script += "; echo 1 > $HF_HOME/token"
     shell(script, "--report", "../report.json")
     caches = json.loads(Path("../report.json").read_text())["caches"]
     assert (results(), [cache["bytes"] for cache in caches]) == ({}, [2, 2])
@@ -107,7 +107,8 @@ def test_a_large_model_elsewhere_stops_the_pod_although_a_small_one_came_home(
     simulator = cloud()
     small_limit = changed_agent("agent/protocol.py", "5 * 10**9", "1000")
     monkeypatch.setattr(injection.archive, "build", small_limit)
-    source = "import os; os.mkdir('../merged'); open('../merged/model.safetensors', 'w').write('w' * 1001)"
+    source = "import os; os.mkdir('../merged')"
+    source += "\nopen('../merged/model.safetensors', 'w').write('w' * 1001)"
     source += f"\nopen('adapter.safetensors', 'w').write('a' * 999)\n{wait_for('../go')}"
     threading.Thread(target=lambda: eventually(lambda: webhook[1]) and write({"../go": ""})).start()
     conclusion = supervise_here(source, "--notify", webhook[0])
@@ -258,10 +259,7 @@ def test_and_for_each_job_whose_variables_differ(cloud):
 def test_a_package_that_the_last_job_installed_is_gone(cloud, index):
     cloud()
     index.add("a")
-    shell(
-        "python -m ensurepip -q >&2 || python -m ensurepip >&2; pip install -q a; python -c 'import a'",
-        *KEEP,
-    )
+    shell("python -m ensurepip >&2; pip install -q a; python -c 'import a'", *KEEP)
     assert shell("python -c 'import a' || echo gone").stdout == "gone\n"
 
 
@@ -334,7 +332,8 @@ def test_but_only_within_the_budget(cloud):
 
 def test_the_newest_checkpoint_by_time_is_the_last_one_saved(cloud):
     cloud()
-    saves = "mkdir ck; for n in 8 9 10 11; do echo > ck/epoch_$n.pt; sleep 0.02; done; chmod 700 ck/*11.pt"
+    saves = "mkdir ck; for n in 8 9 10 11; do echo > ck/epoch_$n.pt; sleep 0.02; done"
+    saves += "; chmod 700 ck/*11.pt"
     podguard(
         "run",
         *CHECKPOINT,
@@ -376,13 +375,15 @@ def test_a_checkpoint_that_is_only_an_open_ledger_is_carried_over(cloud):
 
 @pytest.mark.parametrize("options", [(), ("--checkpoint-dir", "out", "--max-attempts", "1")])
 def test_a_model_beside_an_open_log_comes_home_with_or_without_the_option(cloud, options):
-    script = "mkdir out; exec 3> out/train.txt; echo w > out/model.pt; echo 1 >&3; until_home out/model.pt; until_home out/train.txt"
+    script = "mkdir out; exec 3> out/train.txt; echo w > out/model.pt; echo 1 >&3"
+    script += "; until_home out/model.pt; until_home out/train.txt"
     moved(cloud(), f"{script}; echo NOW; sleep 600", *options)
     assert results() == {"out/model.pt": b"w\n", "out/train.txt": b"1\n"}
 
 
 def test_of_open_files_home_has_what_they_held_at_the_last_copy(cloud):
-    script = "exec 3> preds.jsonl 4> out.txt 5<> results.db; head -c 20000000 /dev/zero >&3; echo 1 >&4; echo 2 >&5"
+    script = "exec 3> preds.jsonl 4> out.txt 5<> results.db"
+    script += "; head -c 20000000 /dev/zero >&3; echo 1 >&4; echo 2 >&5"
     expected = {"preds.jsonl": bytes(20_000_000), "out.txt": b"1\n", "results.db": b"2\n"}
 
     def is_copied(run):
@@ -396,14 +397,16 @@ def test_of_open_files_home_has_what_they_held_at_the_last_copy(cloud):
 @pytest.mark.parametrize("volume", [(), ("--volume", "v")])
 def test_a_save_with_a_pause_in_it_is_not_taken_by_half(cloud, volume):
     script = f"""{IS_FIRST} || exec cat ck/model.bin ck/optimizer.bin
-        mkdir ck; echo 1 > ck/model.bin; sleep 4; echo 1 > ck/optimizer.bin; until_home ck/optimizer.bin
-        sleep 2; echo 2 > ck/model.bin; sleep 2; echo > later; until_home later; echo NOW; sleep 600"""
+        mkdir ck; echo 1 > ck/model.bin; sleep 4; echo 1 > ck/optimizer.bin
+        until_home ck/optimizer.bin; sleep 2; echo 2 > ck/model.bin; sleep 2
+        echo > later; until_home later; echo NOW; sleep 600"""
     assert moved(cloud(volumes=(Volume("v"),)), script, *CHECKPOINT, *volume).printed == "1\n1\n"
 
 
 def test_what_an_outbid_job_saved_elsewhere_is_at_home_and_on_the_next_pod(cloud):
     script = f"""{IS_FIRST} || exec cat ../out/best.pt
-        mkdir ../out; echo w > ../out/best.pt; until_home _elsewhere/parent/out/best.pt; echo NOW; sleep 600"""
+        mkdir ../out; echo w > ../out/best.pt
+        until_home _elsewhere/parent/out/best.pt; echo NOW; sleep 600"""
     assert moved(cloud(provider="vast"), script, "--spot", fault="outbid").printed == "w\n"
     assert results() == {"_elsewhere/parent/out/best.pt": b"w\n"}
 

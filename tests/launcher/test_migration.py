@@ -107,6 +107,12 @@ def test_what_a_job_printed_is_shown(version, name, printed):
     assert podguard("logs", name).stdout == printed
 
 
+def test_a_run_from_before_options_were_stored_still_names_its_checkpoint():
+    restore(1)
+    sql("UPDATE runs SET document = json_set(document, '$.spec.results.checkpoint_dir', 'ck')")
+    assert Store().all()[0].spec.invocation.options == {"checkpoint_dir": "ck"}
+
+
 def test_the_gpu_that_was_asked_for_is_kept():
     restore(4)
     assert Store().find("first").spec.gpu_filter.names == ("4090",)

@@ -280,7 +280,8 @@ def test_a_resumed_runs_own_checkpoint_beats_the_one_that_it_began_with(cloud, b
     manifest = json.loads(bucket.read(name := f"{first}/.podguard/checkpoints/{name}"))
     bucket.write({name: json.dumps(manifest | {"number": [3, 0]})})  # as of a third attempt
     source = "import os, time\nif os.environ['PODGUARD_ATTEMPT'] == '1':\n"
-    source += f"    open('state/weights').read(), open('state/weights', 'w').write('2'), time.sleep(600)\n{SAVES}"
+    source += "    open('state/weights').read(), open('state/weights', 'w').write('2')\n"
+    source += f"    time.sleep(600)\n{SAVES}"
 
     def lose_the_pod():
         eventually(

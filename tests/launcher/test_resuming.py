@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from podguard.records.spec import Invocation
 from podguard.records.store import Store
 from podguard.sim.scenario import GpuSpec
 from tests.support import write
@@ -131,7 +132,8 @@ def test_without_a_checkpoint_nothing_is_rented(cloud):
     assert "there is no run 'nope'" in refusal("nope")
     assert "had no --checkpoint-dir" in refusal(run_job("").report["id"])
     run = store.find(failed())
-    store.save(replace(run, spec=replace(run.spec, invocation=None)))
+    migrated = Invocation(options={"checkpoint_dir": run.spec.results.checkpoint_dir})
+    store.save(replace(run, spec=replace(run.spec, invocation=migrated)))
     assert "were not stored; give them and its script" in refusal(run.id)
     assert podguard("run", "job.py", "--resume", run.id, "--dry-run").returncode == 0
     store.save(run), shutil.rmtree("outputs")

@@ -1,4 +1,4 @@
-"""What every `Tree` must do: a folder here, a pod, a real bucket, and a real disk that ignores case."""
+"""What every `Tree` must do: a folder, a pod, a real bucket, and a disk that ignores case."""
 
 import os
 import random

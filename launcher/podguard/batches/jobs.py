@@ -64,7 +64,7 @@ def _spec_of(batch: Batch, job: JobOfBatch, hand_over: float) -> Spec:
         env=spec.task.env | {name: fill(t, settings) for name, t in variations.variables.items()},
         fingerprints=fingerprints.for_other_values(first, of_setup, job.software)._asdict(),
     )
-    invocation = spec.invocation and replace(
+    invocation = replace(
         spec.invocation,
         arguments=arguments,
         options=spec.invocation.options | {"name": None, "report": None},

@@ -44,11 +44,11 @@ class PlanInput:
     job: Job
     results: ResultOptions
     limits: Limits
+    invocation: Invocation
     schedule: str | None = None
     may_swap_torch: bool = False
     force: bool = False
     name: str | None = None
-    invocation: Invocation | None = None
     resumes: str | None = None
     buckets: Buckets | None = None
     warnings: Sequence[str] = ()

@@ -83,7 +83,10 @@ def earlier_runs(database: sqlite3.Connection, version: int, condition: str) -> 
 
 def converted(work: Document, version: int = 4) -> Document:
     """Return a run or batch in today's format, with its release for as long as it needs that."""
-    work["spec"]["gpu_filter"] = work["spec"].pop("wish")
+    spec = work["spec"]
+    spec["gpu_filter"] = spec.pop("wish")
+    known = {"options": {"checkpoint_dir": spec["results"].get("checkpoint_dir")}}
+    spec["invocation"] = spec.get("invocation") or known
     is_kept = any(attempt["lease"]["state"] == "kept" for attempt in work.get("attempts", ()))
     release = "b1f3a66" if version == 1 else "af05d1d"
     return work | {"release": release if work["state"] != "ended" or is_kept else None}

@@ -198,10 +198,10 @@ class Limits:
 class Invocation:
     """How a run was asked for, without any secret, so that another run can repeat it."""
 
-    folder: str
-    script: str | None
-    arguments: tuple[str, ...]
-    options: dict[str, Any]
+    folder: str = ""
+    script: str | None = None
+    arguments: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
     """By the names of a request's fields."""
     variables: tuple[str, ...] = ()
     """The names of the variables that were given with a value."""
@@ -234,7 +234,7 @@ class Spec:
     name: str | None = None
     project: str | None = None
     """The folder that is uploaded."""
-    invocation: Invocation | None = None
+    invocation: Invocation = field(default_factory=Invocation)
     takes_from: str | None = None
     """The run whose kept pod is to be tried first."""
     resumes: str | None = None

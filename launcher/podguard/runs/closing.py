@@ -100,7 +100,7 @@ def _leave_the_checkpoint(context: Context, *, is_wanted: bool) -> None:
 
 
 def _how_to_resume(run: Run) -> str:
-    names = run.spec.invocation.variables if run.spec.invocation else ()
+    names = run.spec.invocation.variables
     again = f", given {', '.join(names)} again with --env" if names else ""
     return f"`podguard run --resume {run.id}` goes on from its checkpoint{again}."
 

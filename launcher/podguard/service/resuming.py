@@ -29,7 +29,9 @@ def completed(
     """Return the whole request, and what to warn of. `anew` names the options that were given."""
     run = store.find(request.resume or "")
     _refuse_unless_resumable(run)
-    earlier = run.spec.invocation or _assumed(run, request)
+    earlier = run.spec.invocation
+    if not (earlier.folder or request.script or request.arguments):
+        raise UsageError(f"the options of run {run.id} were not stored; give them and its script")
     options = dict(_options_of(earlier))
     notes = [*_drop_what_is_of_another_provider(options, request, anew)]
     is_elsewhere = os.path.isdir(earlier.folder) and not request.folder.samefile(earlier.folder)
@@ -64,14 +66,6 @@ def _refuse_unless_resumable(run: Run) -> None:
         raise UsageError(f"run {run.id} still has its pod; first `podguard attach {run.id}`")
     if not folder:
         raise UsageError(f"run {run.id} has no checkpoint, since it had no --checkpoint-dir")
-
-
-def _assumed(run: Run, request: RunRequest) -> Invocation:
-    """Stand in for what an earlier release did not store."""
-    if not (request.script or request.arguments):
-        raise UsageError(f"the options of run {run.id} were not stored; give them and its script")
-    options = {"checkpoint_dir": run.spec.results.checkpoint_dir}
-    return Invocation(str(request.folder), None, (), options)
 
 
 def _options_of(earlier: Invocation) -> Iterator[tuple[str, Any]]:
