@@ -26,7 +26,7 @@ class Tries:
 
     def receive(self, _):
         self.now += 60
-        return self.messages.pop(0)
+        return {"total": 3, **self.messages.pop(0)}
 
     def fail_after(self, *counts):
         self.messages = [*({"done": n} for n in counts), {"done": counts[-1], "error": "cut"}]
