@@ -434,6 +434,22 @@ def test_without_them_the_copy_that_it_was_given_is_kept_and_the_option_named(cl
     assert "--resume-args" in done.errors.splitlines()[-1]
 
 
+def test_a_log_that_is_opened_long_before_it_grows_is_not_set_aside(cloud):
+    script = f"""mkdir -p ck; exec 3>> ck/log
+        if {IS_FIRST}; then echo 1 >&3; echo NOW; sleep 600; fi
+        echo > a; until_home a; echo 2 >&3"""
+    moved(cloud(), script, *CHECKPOINT, when=lambda run: "ck/log" in last_checkpoint(run))
+    assert results() == {"ck/log": b"1\n2\n", "a": b"\n"}
+
+
+def test_a_resumed_job_has_its_folder_at_the_same_place_on_the_volume(cloud):
+    cloud()
+    script = 'mkdir -p ck; echo "${PWD#$(cd ../../..; pwd)}" >> ck/places; cat ck/places'
+    shell(script, *CHECKPOINT)
+    first, second = podguard("run", "--resume", Store().all()[-1].id).stdout.split()
+    assert first == second
+
+
 def test_a_checkpoint_may_be_one_file(cloud):
     script = f"{IS_FIRST} || exec cat snapshot.pt; echo 7 > snapshot.pt; echo NOW; sleep 600"
     done = moved(cloud(), script, "--checkpoint-dir", "snapshot.pt", when=last_checkpoint)

@@ -52,10 +52,19 @@ def s3_server():
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
         try:
             eventually(lambda: _is_ready(ports["-s3.port"]), timeout=180)
+            _keep_empty_folders(ports["-filer.port"])
             yield ports["-s3.port"]
         finally:
             process.kill()
             process.wait()
+
+
+def _keep_empty_folders(port):
+    """SeaweedFS clears them up later, and then deletes an object that has taken one's place."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as filer:
+        headers = {"Seaweed-X-Amz-Allow-Empty-Folders": "true"}
+        filer.request("PUT", "/buckets/work?tagging", headers=headers)
+        assert filer.getresponse().status == 202
 
 
 def _unused_ports(count):

@@ -47,10 +47,11 @@ class JobFiles:
     def origin(self) -> str:
         return checksum(f"{self._state.run} {self._state.attempt}".encode())[:8]
 
-    def version_of(self, entry: Entry) -> str:
-        """Return the version of a file, whose start is the same under any name."""
+    def version_of(self, entry: Entry, *, is_open: bool = False) -> str:
+        """Return the version of a file. One that is open for writing is this job's own."""
         inode, digest = entry.expected.split("-")[-2], checksum(ascii(entry[:4]).encode())[:16]
-        return self.given.version_of(entry) or f"{self.origin}-{inode}-{digest}"
+        own = f"{self.origin}-{inode}-{digest}"
+        return f"{own}open" if is_open else self.given.version_of(entry) or own
 
     def save(self) -> Save:
         return self.saves.look() if Places(self._state).checkpoint else Save({}, {})
@@ -75,7 +76,6 @@ class JobFiles:
             obstacle=save.obstacle,
             torn=[entry.name for entry in files if entry.path in save.torn],
             wiped=wiped,
-            outgrown=self.given.outgrown(files),
             started_over=self.given.started_over,
         )
         return listing, results
@@ -87,6 +87,7 @@ class JobFiles:
         if as_is:
             listing = listing._replace(entries=[e._replace(expected="") for e in listing.entries])
         left = {**(state.lost_to_a_stop or {}), **listing.left} if state.stopped else listing.left
+        listing = listing._replace(outgrown=self.given.outgrown(listing.entries))
         return listing._replace(left=left, caches=_sizes_of(results.caches, results.places))
 
     def move_to_volume(self) -> None:
@@ -178,7 +179,9 @@ class Snapshots:
                 break
         self._stamps = {e.path: e.expected for e in listing.entries if e.is_file}
         self._was_open = self._stamps.keys() & busy.keys()
-        return listing._replace(entries=entries, unsettled=unsettled)
+        doubtful = set(unsettled)
+        outgrown = self._files().given.outgrown([e for e in entries if e.name not in doubtful])
+        return listing._replace(entries=entries, unsettled=unsettled, outgrown=outgrown)
 
     def _hold_the_checkpoint(self) -> tuple[Save, dict[str, dict[str, Any]]]:
         save, held = self._files().save(), {}
@@ -230,7 +233,7 @@ class Snapshots:
             return entry
         entry = entry._replace(size=status.st_size, modified=status.st_mtime_ns)
         entry = entry._replace(expected=stamp_of(status))
-        version = self._files().version_of(entry) + "open" * is_open
+        version = self._files().version_of(entry, is_open=is_open)
         entry = _settled(entry._replace(version=version), status)
         if place:
             return entry._replace(path=place, size=os.path.getsize(place), expected="")

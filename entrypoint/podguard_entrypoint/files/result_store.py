@@ -168,7 +168,8 @@ class ResultStore(Generic[T]):
             entry.name: entry
             for manifest in reversed(before)  # so that a whole copy's file wins
             for entry in manifest.entries
-            if _is_there(entry, have) and not entry.version.startswith(listing.origin)
+            if entry.place and _is_there(entry, have)
+            if not entry.version.startswith(listing.origin)
             if entry.version not in spared and (entry.name, entry.size, entry.modified) not in same
         }
         aside = [e._replace(name=f"{EARLIER}{attempt}/{name}") for name, e in lost.items()]

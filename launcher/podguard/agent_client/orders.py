@@ -20,7 +20,9 @@ def loader_of(run: Run, attempt: Attempt, affordable_seconds: float | None) -> L
     own = (
         f"attempt-{run.id}-{attempt.number}" if attempt.pod_folder else f"attempt-{attempt.number}"
     )
-    folder = PurePosixPath(terms.volume_path, ".podguard", attempt.pod_folder or run.id, own)
+    # Tools store absolute paths, so the job's is the same in every pod unless runs share the disk.
+    of_the_run = (attempt.pod_folder or run.id) if terms.volume else "run"
+    folder = PurePosixPath(terms.volume_path, ".podguard", of_the_run, own)
     wait = run.spec.limits.boot_timeout
     if affordable_seconds is not None:
         wait = min(wait, max(affordable_seconds, _SHORTEST_WAIT))

@@ -6,6 +6,8 @@ import math
 import os
 import shlex
 
+from podguard_entrypoint.files.tree import is_within
+
 from ..project.job import Job
 from ..project.selection import Selection
 from ..records.batch import Variations
@@ -31,7 +33,7 @@ def cautions_for(
             f"podguard run -- torchrun --nproc-per-node {spec.terms.gpu_count} SCRIPT"
         )
     cautions += [
-        f"{path} is not on the volume, so a restart or stop of the pod would erase it."
+        _off_the_volume(path, str(job.selection.root))
         for path in (*spec.results.collect, spec.results.checkpoint_dir or "")
         if path.startswith("/") and not f"{path}/".startswith(f"{spec.terms.volume_path}/")
     ]
@@ -48,6 +50,13 @@ def cautions_for(
             "results with it."
         )
     return cautions
+
+
+def _off_the_volume(path: str, project: str) -> str:
+    if is_within(path, project):
+        own = os.path.relpath(path, project)
+        return f"{path} is a path on this machine. In the pod, that part of the project is {own}."
+    return f"{path} is not on the volume, so a restart or stop of the pod would erase it."
 
 
 def last_resort(candidate: Candidate) -> str | None:

@@ -136,7 +136,7 @@ class Attempt:
     keep_until: float | None = None
     """Set once the pod has been kept for `exec`."""
     pod_folder: str | None = None
-    """The run whose folder on the pod's volume is used, if that is an earlier one."""
+    """The run whose folder on a network volume is used, if that is an earlier one."""
 
     first_gate: dict[str, Any] | None = None
     gate: dict[str, Any] | None = None

@@ -37,7 +37,8 @@ def announce(context: Context, collected: Collected, place: str) -> None:
         text += f" What the job wrote outside its folder is in {ELSEWHERE}."
     context.say("collected", text if collected.files else "The job left no files in its folder.")
     if collected.set_aside:
-        context.say("earlier", f"Files that a later pod wrote anew are kept there in {EARLIER}*.")
+        text = f"Files that a later pod began anew are kept among the results, in {EARLIER}*."
+        context.say("earlier", text)
     if collected.caches:
         context.say("caches", f"Caches are not collected: {with_sizes(collected.caches)}.")
 

@@ -44,4 +44,7 @@ def check(
     pairs += [(("--cache", cache), ("--collect", path)) for cache in caches for path in collect]
     for (option, path), (other_option, other) in pairs:
         if is_within(in_full(path), in_full(other)) or is_within(in_full(other), in_full(path)):
-            raise UsageError(f"{option} {path} and {other_option} {other} overlap")
+            raise UsageError(
+                f"{option} {path} and {other_option} {other} overlap; "
+                "give each a path that lies outside the other"
+            )
