@@ -460,7 +460,10 @@ class _Game:
                 world.strike(self.afterwards, pod)
                 self.afterwards = ""
                 (self.folder / launcher.DEAF).unlink(missing_ok=True)
+        early = self.folder / "project/outputs" / launcher.RUN_ID / "out/early"
         for go, process in self.execs.items():
+            if self.schedule.awaits_a_copy and not early.exists():
+                continue
             if process is None or process.exitcode is not None:
                 go.touch()
 

@@ -199,7 +199,7 @@ SAFEGUARDS = {
     "a renamed result leaves its old name": (
         "podguard_entrypoint.files.result_store.ResultStore._remove_others",
         _always(None),
-        Schedule(checkpoint=True),
+        Schedule(awaits_a_copy=True),
         "out/early",
     ),
     "the receipt tells of a finish": (

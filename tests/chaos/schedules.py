@@ -90,6 +90,8 @@ class Schedule:
     """How many a batch has, of which two run at a time. Only the second fails or hangs."""
     execs: bool = False
     """Whether the user writes a file with `exec`, beside the job and in a pod that is kept."""
+    awaits_a_copy: bool = False
+    """Whether the job goes on only once its early files are at home."""
     budget: float = 0
     """A batch's, if it is meant to be spent: each job then goes on for ever after its result."""
 
@@ -157,7 +159,8 @@ def draw(seed):
         **({"failure": "", "afterwards": ""} if hangs else {}),
     )
     schedule = _with_a_bucket(_with_kept_pods(schedule, chance), chance)
-    schedule = replace(schedule, execs=random.Random(-seed).random() < 0.35)
+    execs = random.Random(-seed).random() < 0.45 and not schedule.idle_timeout  # the job waits
+    schedule = replace(schedule, execs=execs)
     return (
         _as_a_batch(schedule, seed // _EVERY_BATCH, chance)
         if seed % _EVERY_BATCH == 3

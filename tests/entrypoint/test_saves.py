@@ -96,6 +96,7 @@ def test_so_is_text_that_stays_open_across_a_save(watch):
     running = watch()
     with open("ck/history", "wb", 0) as log:
         log.write(b"epoch 1\n")
+        assert "history is open" in running.look().obstacle
         write({"model": "6"}, "ck")
         eventually(lambda: log.write(b"more\n") and running.look().obstacle is None)
 

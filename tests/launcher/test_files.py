@@ -450,6 +450,18 @@ def test_a_resumed_job_has_its_folder_at_the_same_place_on_the_volume(cloud):
     assert first == second
 
 
+def test_a_first_save_that_a_kill_may_have_cut_short_is_not_resumed_from(cloud):
+    simulator = cloud()
+    script = f"""{IS_FIRST} || exec ls
+        mkdir ck; echo > log; kill -STOP $PPID; echo half > ck/w
+        touch {Path.cwd()}/../go; sleep 600"""
+    process = start(*CHECKPOINT, "--", "sh", "-c", script)
+    eventually(Path("../go").exists)
+    strike(simulator, "restart")
+    assert (process.communicate()[0], results()["log"]) == ("log\n", b"\n")
+    assert results()[".before-attempt-2/ck/w"] == b"half\n"
+
+
 def test_a_checkpoint_may_be_one_file(cloud):
     script = f"{IS_FIRST} || exec cat snapshot.pt; echo 7 > snapshot.pt; echo NOW; sleep 600"
     done = moved(cloud(), script, "--checkpoint-dir", "snapshot.pt", when=last_checkpoint)

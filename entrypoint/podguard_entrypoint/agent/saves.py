@@ -37,6 +37,8 @@ class Save(NamedTuple):
     """Those of them that are saved, and not appended to."""
     obstacle: str | None = None
     torn: tuple[str, ...] = ()
+    doubtful: tuple[str, ...] = ()
+    """Those that a dead job may have been writing, although nothing shows it."""
 
 
 class Mark(NamedTuple):
@@ -105,7 +107,8 @@ class SaveTracker:
                 return Save(files, state, "is empty or does not exist")
             changed = self._changed(state)
             torn = (p for p in changed if self._is_unfinished(p, files[p]))
-            save = Save(files, state, None, tuple(torn))
+            doubtful = () if self._is_running else (p for p in changed if not is_whole(p))
+            save = Save(files, state, None, tuple(torn), tuple(doubtful))
             save = save._replace(obstacle=self._obstacle(save, changed))
             if self._is_running:
                 self._note_rest(None if save.obstacle else state)
@@ -150,9 +153,7 @@ class SaveTracker:
             return because(save.torn[0], "is open for writing" if is_open else "is cut short")
         awaited = self._awaited(changed)
         if not self._is_running:
-            doubtful = next(
-                (path for path in changed if not is_whole(path)), awaited and awaited[0]
-            )
+            doubtful = next(iter(save.doubtful), awaited and awaited[0])
             return because(doubtful, "may be of a save that was cut short") if doubtful else None
         described, now = self._described(save.state), time.monotonic()
         if described == self._at_rest:

@@ -64,7 +64,7 @@ class JobFiles:
         self._listed = {e.path: (e.name, e.size, e.modified) for e in files if e.place}
         rescued = self._rescued({entry.name for entry in listing.entries})
         self.given.look()
-        checkpoint = results.places.checkpoint
+        checkpoint, torn = results.places.checkpoint, {*save.torn, *save.doubtful}
         wiped = ["home", "tmp", "disk"] if state.was_wiped else []
         if wiped and checkpoint and not is_within(checkpoint, state.volume):
             wiped.append(CHECKPOINT)
@@ -74,7 +74,7 @@ class JobFiles:
             origin=self.origin if self.given.exists else "",
             is_whole=bool(checkpoint and not save.obstacle),
             obstacle=save.obstacle,
-            torn=[entry.name for entry in files if entry.path in save.torn],
+            torn=[entry.name for entry in files if entry.path in torn],
             wiped=wiped,
             started_over=self.given.started_over,
         )

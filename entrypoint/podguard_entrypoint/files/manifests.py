@@ -30,7 +30,7 @@ class Listing(NamedTuple):
     unsettled: Sequence[str] = ()
     """The names of the files that cannot be taken now, whose last copy is to stand."""
     torn: Sequence[str] = ()
-    """The names of the files of a save that was cut short."""
+    """The names of the files of a save that was cut short, or may have been."""
     wiped: Sequence[str] = ()
     """The roots that a restart has emptied, whose last copy is to stand too."""
     outgrown: Sequence[str] = ()
