@@ -377,7 +377,7 @@ class _Game:
         schedule = self.schedule
         never_answers = schedule.bad_host in ("never-starts", "port-closed")
         # The limit also holds for setup, which must outlast a bucket's passing faults.
-        fetches = schedule.has_an_input or (schedule.to_a_bucket and schedule.checkpoint)
+        fetches = schedule.has_an_input or (schedule.to_a_bucket and schedule.restartable)
         short = 2.5 * launcher.TIMEOUTS.bucket if fetches else 4
         return [
             *(*first, "--env", f"DIARY={self.folder}", "--env-file", "../variables"),
