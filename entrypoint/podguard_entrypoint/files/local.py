@@ -17,7 +17,7 @@ from .tree import BadPathError, Entry, Journal, Progress, StoringTree, is_within
 
 NEVER_READ = 10**9
 """The time of last access that every written file gets, so that the first read shows."""
-_BLOCK = 4 << 20
+_BLOCK = 1 << 20
 _REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
 
 
