@@ -68,6 +68,7 @@ class _Worker:
         self._cancellations_sent = 0
         self._asked_to_end: float | None = None
         self._accepted_boot: int | None = None
+        self._uploaded_boot: int | None = None
         self._orders = Orders(context, attempt, self._channel)
         self._share = shares.PodsShare(context, attempt)
         self._host_watch = poor_hosts.HostWatch(context, attempt)
@@ -130,6 +131,8 @@ class _Worker:
         if phase == protocol.AgentPhase.NEW:
             seconds = context.affordable_seconds(attempt)
             self._channel.call("configure", **orders.configuration(context.run, attempt, seconds))
+        elif phase == protocol.AgentPhase.GATING and attempt.lease.taken_from:
+            self._upload(status)  # it has passed this gate before, so the two can overlap
         elif phase == protocol.AgentPhase.GATED:
             if self._accepts(status):
                 self._prepare(status)
@@ -243,6 +246,8 @@ class _Worker:
 
     def _upload(self, status: Status) -> None:
         """Send what the pod lacks of the project, and of the job's files from an earlier pod."""
+        if self._uploaded_boot == status.boots:
+            return
         context, attempt, sizes = self._context, self._attempt, [0]
 
         def progress(done: int, total: int) -> None:
@@ -262,6 +267,7 @@ class _Worker:
         if checkpoints.upload(context, attempt, progress):
             text += f" and the job's last copy ({size(sizes[1])})"
         context.say("uploaded", f"{text}.")
+        self._uploaded_boot = status.boots
 
     def _end_early(self, reason: Reason, message: str) -> None:
         context, attempt, cancellation = self._context, self._attempt, self._context.cancellation
