@@ -131,8 +131,8 @@ def test_a_defect_of_ours_while_the_pod_boots_exits_1(cloud, monkeypatch):
     [
         ("agent/main.py", "def _serve() -> None:"),
         ("gate.py", "def run_gate(options: Options) -> Report:"),
-        ("agent/uploads.py", "def path_of(folder: str, name: str) -> str:"),
-        ("agent/uploads.py", "def unpack(archive: str, root: str) -> None:"),
+        ("files/local.py", "def path_of(self, name: str) -> str:"),
+        ("agent/baseline.py", "def stamps_of(scan: Scan) -> dict[str, str]:"),
     ],
 )
 def test_a_defect_of_ours_in_the_pod_exits_1_and_blames_no_host(cloud, monkeypatch, module, line):

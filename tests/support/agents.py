@@ -12,6 +12,7 @@ def changed_agent(module, old, new):
     with zipfile.ZipFile(io.BytesIO(archive.build())) as real, zipfile.ZipFile(
         changed, "w"
     ) as ours:
+        assert f"podguard_entrypoint/{module}" in real.namelist()
         for name in real.namelist():
             content = real.read(name).decode()
             if name == f"podguard_entrypoint/{module}":
