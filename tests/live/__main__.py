@@ -66,7 +66,8 @@ class LivePod:
 
     def first_gate(self):
         plan = PodSettings(60, 60, 60, lifetime=self.context.affordable_seconds(self.attempt))
-        self.channel.call("configure", job=self._job()._asdict(), plan=plan._asdict())
+        order = {"job": self._job()._asdict(), "plan": plan._asdict()}
+        self.channel.call("configure", **order, downloads=None, fingerprints={})
         self.soon(lambda: self.channel.status().first_gate)
         return self.channel.status().first_gate
 

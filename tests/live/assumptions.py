@@ -5,6 +5,7 @@ import time
 
 from podguard.providers.base import PodState
 from podguard_entrypoint.agent import protocol
+from podguard_entrypoint.files.tree import Entry
 
 from . import billing
 
@@ -47,7 +48,11 @@ def the_host_meets_the_cuda_floor_and_its_gpu_passes_the_first_gate(pod):
 
 def the_largest_piece_gets_through(pod):
     piece = os.urandom(protocol.MAX_PIECE)
-    return pod.channel.call("upload", piece, name="project", offset=0)[0]["size"] == len(piece)
+    entry = Entry("piece", len(piece) + 1, version="1")  # so that it stays a part, with a size
+    fields = {"tree": protocol.PROJECT, "pieces": [(entry, 0, len(piece))], "is_packed": False}
+    pod.channel.call("write", piece, **fields)
+    answer, _ = pod.channel.call("arrived", tree=protocol.PROJECT, entries=[entry])
+    return answer["sizes"] == [len(piece)]
 
 
 def a_container_that_exits_is_restarted_and_keeps_its_volume(pod):
