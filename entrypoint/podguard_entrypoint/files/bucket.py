@@ -98,7 +98,7 @@ class BucketTree(StoringTree):
             for name, is_deleted in zip(names, pool.map(delete, names)):
                 self._listed().pop(name, None)
                 self._journal.forget(name)
-                if is_deleted:
+                if is_deleted and len(names) > 1:  # each try replaces one manifest anew
                     self._on_step()
         # A store on a file system keeps an empty folder, in whose place no file can be put.
         for folder in sorted(folders_of(names) - folders_of(self._listed()), reverse=True):
