@@ -315,7 +315,7 @@ def test_an_open_session_holds_the_pod_past_its_deadline(cloud):
     done = podguard("exec", Store().all()[-1].id, "--", "sh", "-c", "sleep 28; echo w > late")
     assert done.returncode == 0, done.stderr
     eventually(lambda: only_pod(simulator).state == "deleted")
-    assert results() == {"late": b"w\n"}
+    eventually(lambda: results() == {"late": b"w\n"})  # the run is closed after its pod has gone
 
 
 def test_but_only_within_the_budget(cloud):

@@ -547,6 +547,7 @@ def test_keys_that_expire_are_renewed_from_their_profile(cloud, bucket, monkeypa
         issue(buckets.READER, buckets.READERS_SECRET)
         eventually(lambda: "The bucket fails" in said())
         issue(buckets.KEY, buckets.SECRET)
+        eventually(lambda: not Store().find("id").attempts[-1].bucket_was_failing)
         eventually(lambda: "r" in bucket.names("id"))
         write({"../go": ""})
 

@@ -28,13 +28,13 @@ from tests.support.rentals import (
 pytestmark = pytest.mark.slow
 
 RESUMES = """if 1:
-    import os, time
+    import glob, os, time
     os.makedirs("state", exist_ok=True)
     if os.path.exists("state/step"):
         print("resumed from", open("state/step").read())
     else:
         with open("state/step", "w") as file: file.write("1")
-        time.sleep(2)
+        while not glob.glob(os.environ["AT_HOME"] + "/*/state/step"): time.sleep(0.05)
         with open("state/step", "w") as file:
             file.write("half"); file.flush(); time.sleep(1.5); print("doomed"); time.sleep(600)"""
 
@@ -112,7 +112,8 @@ def test_a_job_that_may_not_start_over_is_not_run_twice(cloud, kind):
 )
 def test_the_last_whole_checkpoint_comes_along(cloud, provider, kind, spot):
     cloud(provider=provider, boot_seconds=0.3, faults=(Fault(kind, when="doomed"),))
-    done = run_job(RESUMES, "--checkpoint-dir", "state", *spot)
+    at_home = f"--env=AT_HOME={Path('outputs').absolute()}"
+    done = run_job(RESUMES, "--checkpoint-dir", "state", at_home, *spot)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "resumed from 1"), done.stderr
 
 

@@ -45,9 +45,12 @@ def wait_for(context: Context, attempt: Attempt) -> Mapping[str, Any] | None:
     if not (status.transfer or status.delivered):  # neither end has the keys any more
         attempt.bucket_was_failing = True
         return None
+    patient_until = context.clock.awake() + context.timeouts.bucket
     while not status.delivered:
         transfer = transfer_in(status)
-        if has_failed(transfer, context.timeouts):
+        # What failed while the job ran says nothing of this delivery, whose keys may be newer.
+        has_had_its_turn = transfer.what == "results" or context.clock.awake() >= patient_until
+        if has_had_its_turn and has_failed(transfer, context.timeouts):
             problem = transfer.problem or "it does not answer"
             text = f"The results cannot be put into {context.run.bucket_folder}: {problem}."
             context.say_once("bucket-failed", f"{text} They come home instead.")
