@@ -151,6 +151,8 @@ class Needs(NamedTuple):
     """The dotted names that it likely imports from other people's packages, in its own order."""
     devices: Mapping[str, str] = NOTHING
     """`cpu` or `gpu`, for each package for which its source makes that choice."""
+    sure_imports: frozenset[str] = frozenset()
+    """Those of `imports` that it makes in any case, and without preparing the way for them."""
 
     @property
     def only_assumes_torch(self) -> bool:

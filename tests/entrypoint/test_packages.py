@@ -179,15 +179,37 @@ def test_oldest_cards_and_bad_pairs(name, version, sm, check, status):
     [
         ("raise ImportError('ops.so: undefined symbol: _ZN3c104cuda9SetDeviceEi')", 83, "rebuild"),
         ("raise OSError('libcudnn.so.8: cannot open shared object file')", 83, "not installed"),
-        ("raise RuntimeError('set NOVEL_HOME')", 0, "may not meet that"),
+        ("raise RuntimeError('set NOVEL_HOME')", 83, "NOVEL_HOME"),
         ("import time; time.sleep(600)", 0, "hung"),
-        ("import os; os.abort()", 0, "crashed"),
+        ("import os; os.abort()", 83, "crashed"),
     ],
 )
 def test_a_needed_package_is_imported_in_a_child_with_a_deadline(source, exit_code, words):
     files = package("novel", source=source, ops=binaries.cuda_library("sm_80"))
     verdict = judged("import novel", files, env={"PODGUARD_STEP_TIMEOUT": "8s"})
     assert (verdict.exit_code, words in verdict.text) == (exit_code, True), verdict
+
+
+@pytest.mark.parametrize(
+    ("job", "exit_code"),
+    [
+        ("from novel.attention import Mask", 83),
+        ("from novel import attention", 83),
+        ("from novel import *", 0),
+        ("def main():\n from novel import attention\nmain()", 0),
+        ("import sys\nsys.modules['novel.attention'] = sys\nimport novel.attention", 0),
+    ],
+)
+def test_a_failed_import_fails_the_gate_only_if_the_job_surely_makes_it(job, exit_code):
+    verdict = judged(job, package("novel", ops=binaries.cuda_library("sm_80")))
+    assert verdict.exit_code == exit_code, verdict
+
+
+def test_an_import_may_work_once_the_job_has_set_a_variable():
+    source = "import os; os.environ['NOVEL_HOME']"
+    files = package("novel", source=source, ops=binaries.cuda_library("sm_80"))
+    verdict = judged("import os\nos.environ['NOVEL_HOME'] = '.'\nimport novel", files)
+    assert (verdict.exit_code, "may not meet that" in verdict.text) == (0, True), verdict
 
 
 def test_only_what_the_job_needs_is_loaded():

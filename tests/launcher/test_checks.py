@@ -1,8 +1,10 @@
 """What is refused before anything is rented, what is only warned of, and what is left alone."""
 
 import json
+import resource
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +52,14 @@ def warnings_about(files, *arguments):
         ({"p/train.py": "print 1"}, ["--", "python", "-m", "p.train"], "p/train.py, line 1"),
         ({"p/train.py": "print 1"}, ["--", "python", "-um", "p.train"], "p/train.py, line 1"),
         ({"p/train.py": "print 1"}, ["--", "python", "-Wignore", "-mp.train"], "p/train.py, line"),
+        ({"bad.py": "print 1"}, ["--", "env", "A=1", "python", "bad.py"], "bad.py, line 1"),
+        ({"bad.py": "print 1"}, ["--", "zsh", "-c", "python bad.py"], "bad.py, line 1"),
+        ({"bad.py": "print 1"}, ["--", "uv", "run", "-p", "python3", "bad.py"], "bad.py, line 1"),
+        ({"p/train.py": "print 1"}, ["--", "deepspeed", "--module", "p.train"], "p/train.py, line"),
+        ({}, ["--", "python a.py", "--lr", "1"], "write -- sh -c 'python a.py --lr 1'"),
+        ({}, ["--each", "p=it costs $5,dog", "--", "sh", "-c", "echo {p}"], "--env 'P={p}'"),
+        ({}, ["--each", "p=a,dog; echo", "--", "timeout", "9", "bash", "-ec", "echo {p}"], "code"),
+        ({}, ["--env", f"A={'x' * 200_000}", "--", "true"], "the variable A is longer than"),
         ({"job.py": "", "pyproject.toml": MEMBER}, ["job.py"], "in the workspace's top folder"),
         ({"a.ipynb": "{\n,"}, ["a.ipynb"], "a.ipynb, line 2: not a notebook"),
     ],
@@ -83,11 +93,19 @@ def test_a_refusal_rents_nothing_and_force_goes_on(simulator):
         ({"job.py": ""}, ["job.py", "--setup", "pip install own; true"], "own was not found"),
         ({"job.py": "import a", "src/a/__init__.py": ""}, [], "a lies under src"),
         ({"job.py": "", "requirements.txt": "a", ".gitignore": "*.txt"}, [], "txt is ignored"),
+        ({"job.py": "", "Dockerfile": ""}, [], "does not read Dockerfile by itself. Use --image"),
+        ({"job.py": "", "setup.sh": ""}, [], "Use --setup 'bash setup.sh'"),
+        ({"job.py": "", "environment.yml": "a: [\n\tb"}, [], "environment.yml is not installed"),
+        ({".gitignore": "*.csv", "a.csv": "1"}, ["--", "cat", "a.csv"], "Add --include a.csv"),
+        ({".gitignore": "d", "d/a": "1"}, ["--", "cat", "--in=d/a"], "Add --include d/a"),
         (
-            {"job.py": "", "requirements.txt": "papermill", "poetry.lock": ""},
-            [],
-            "lock is not used",
+            {"../a.csv": "1"},
+            ["--", "cat", "../a.csv"],
+            "--include ../a.csv. In the pod, it is called",
         ),
+        ({"job.py": ""}, ["--", "torchrun", "--nproc-per-node", "8", "job.py"], "--gpu-count 8"),
+        ({"job.py": ""}, ["job.py", "--", "--budget", "5"], "--budget stands after --"),
+        ({"job.py": "def f(): wandb.init()\nf()"}, [], "may need WANDB_API_KEY"),
         ({"job.py": "wandb.init()"}, [], "job.py, line 1 needs WANDB_API_KEY"),
         ({"job.py": "load('meta-llama/Llama-3.1-8B')"}, [], "gated model"),
         ({"job.py": ""}, ["job.py", "--", "--model=google/gemma-2-2b"], "--env HF_TOKEN"),
@@ -114,6 +132,16 @@ def test_what_is_likely_to_fail_is_warned_of(files, arguments, words):
         ({"job.py": "load('meta-llama/Llama-3.1-8B')"}, ["job.py", "--env", "HF_TOKEN=x"]),
         ({"a.ipynb": notebook("len?", "if 0:\n    !pip install own")}, ["a.ipynb"]),
         ({"job.py": "import a", "src/a.py": ""}, ["job.py", "--env", "PYTHONPATH=src"]),
+        ({"job.py": "if log:\n    wandb.init()"}, []),
+        ({"job.py": "'''Set os.environ['HF_TOKEN'],\nand use --push_to_hub.'''"}, []),
+        ({"job.py": "def f():\n    import trimesh\nf()"}, []),
+        ({"job.py": "import a", "a.py": "if __name__ == '__main__':\n    wandb.init()"}, []),
+        ({"job.py": "", "requirements.txt": "papermill", "poetry.lock": ""}, []),
+        ({"job.py": "", ".gitignore": "out", "out/a": "1"}, ["job.py", "--", "--out_dir", "out"]),
+        ({"job.py": "add_argument('--budget')"}, ["job.py", "--", "--budget", "5"]),
+        ({"job.py": "", "Dockerfile": ""}, ["job.py", "--setup", ""]),
+        ({}, ["--", "cat", "/etc/passwd", "/dev/null", "/tmp", "."]),
+        ({}, ["--each", "lr=0.1,1e-4", "--", "sh", "-c", "echo {lr}"]),
         ({"tool/__main__.py": ""}, ["--", "python", "tool"]),
         ({}, ["--", "python", "/opt/train.py"]),
         ({}, ["--", "python", "-uc", "print(1)"]),
@@ -123,6 +151,35 @@ def test_an_ordinary_job_gets_no_warning(index, files, arguments):
     index.add("scikit-learn")
     index.add("python-dotenv")
     assert warnings_about(files, *arguments) == ""
+
+
+def test_a_file_that_is_named_by_its_whole_path_is_pointed_out():
+    warning = warnings_about({"data/a.csv": ""}, "--", "cat", str(Path("data/a.csv").absolute()))
+    assert warning.endswith("is a path on this machine. In the pod, it is called data/a.csv.")
+
+
+def test_a_command_without_the_dashes_is_told_the_right_form():
+    done = podguard("run", "--gpu", "a40", "python", "train.py")
+    assert (done.returncode, "podguard run -- python train.py" in done.stderr) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words", [["FOO=1", "python", "a.py"], ["FOO=1 python a.py > f && cat f"]], ids=["env", "line"]
+)
+def test_a_command_that_is_typed_as_for_a_shell_runs(words):
+    write({"a.py": "import os; print(os.environ['FOO'])"})
+    done = podguard("run", "--", *words)
+    assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr
+
+
+def test_a_large_script_is_planned_in_little_memory():
+    def cap_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (250_000_000, 250_000_000))
+
+    write({"job.py": f"import absent\nx = [{'1,' * 500_000}]"})
+    done = podguard("run", "job.py", "--dry-run", preexec_fn=cap_memory)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_package_that_exists_only_to_fail_is_refused(index):

@@ -1,7 +1,6 @@
 """What users type and save: it is read as they mean it, or refused in one line."""
 
 import json
-import random
 import resource
 import subprocess
 from pathlib import Path
@@ -11,10 +10,8 @@ import pytest
 from podguard import data
 from podguard.planning import names
 from podguard.plumbing import text
-from podguard.project import selection
 from podguard.providers.base import Offer
 from podguard.records.store import Store
-from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.tables import gpus
 from tests.support import run, write
 from tests.support.plans import plan_for
@@ -122,27 +119,6 @@ def test_the_pod_has_as_many_gpus_as_the_name_says(cloud):
     assert done.stdout.count("NVIDIA A40") == 3, done.stderr
 
 
-PATTERNS = (
-    *("[z-a]", "data\\", "[z-a].txt", "[a-c].txt", "[!a].txt", "[", "a[", "!", "/", "\\#notes"),
-    *("*.txt", "!a.txt", "data/", "/data", "**/b.txt", "data/**", "z ", "#notes", "***", "d?ta"),
-    *("\\[z-a\\]", "[[]", "[z&&b]", "[z||b]", "[[:digit:]].txt", "[![:alpha:]].txt"),
-)
-
-
-@pytest.mark.parametrize("seed", range(2 * len(PATTERNS)))
-def test_a_gitignore_hides_what_git_hides(seed):
-    lines = [
-        PATTERNS[seed % len(PATTERNS)],
-        *random.Random(seed).sample(PATTERNS, seed // len(PATTERNS) * 2),
-    ]
-    files = ("z", "a.txt", "z.txt", "#notes", "[", "data/b.txt", "data/z", "src/data/a.txt")
-    files += ("[z-a]", "7.txt")
-    write({".gitignore": "\n".join(lines), **dict.fromkeys(files, "")})
-    run("git", "init")
-    by_git = run("git", "ls-files", "--others", "--exclude-standard").stdout.splitlines()
-    assert set(selection.select(Path.cwd(), ()).files) == set(by_git), lines
-
-
 @pytest.mark.slow
 def test_explain_finds_one_line_in_a_log_that_is_larger_than_its_memory():
     def cap_memory():
@@ -191,21 +167,6 @@ def test_standard_output_on_a_full_disk_gets_one_line(command):
         done = subprocess.run([*PODGUARD, *command.split()], stdout=full, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr.count(b"\n")) == (2, 1), done.stderr
     assert b"No space left" in done.stderr
-
-
-def test_a_link_that_leads_out_is_warned_of_unless_it_is_included():
-    write({"../shelf/a.csv": ""})
-    Path("data").symlink_to("../shelf")
-    assert "The link data leads out" in selection.select(Path.cwd(), ()).warnings[0]
-    assert selection.select(Path.cwd(), ("data",)).warnings == []
-
-
-def test_a_link_that_leads_nowhere_is_no_match_for_include():
-    write({"data/a.csv": ""})
-    Path("data/b.csv").symlink_to("missing")
-    assert "data/a.csv" in selection.select(Path.cwd(), ("data/*",)).stamps
-    with pytest.raises(UsageError, match="no such file"):
-        selection.select(Path.cwd(), ("data/b.csv",))
 
 
 def test_help_is_given_although_the_settings_have_a_mistake():

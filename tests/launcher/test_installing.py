@@ -1,14 +1,15 @@
 """Setups that really run in a simulated pod, with uv and pip, against an index on loopback."""
 
 import json
-import subprocess
 import sys
+from base64 import b64encode
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from podguard.sim.scenario import GpuSpec, ImageSpec
-from tests.support import parts, run, write
+from tests.support import git, parts, run, write
 from tests.support.indexes import Index
 from tests.support.rentals import (
     A40,
@@ -19,6 +20,7 @@ from tests.support.rentals import (
     run_job,
     start,
     start_job,
+    strike,
     wait_for,
 )
 
@@ -26,6 +28,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 
 OLD_TORCH = ImageSpec(torch="2.4.1+cu124")
 WITH_BLACKWELL = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+TOKEN = b"ghp_" + b"k3" * 18
 SHOWS_A = "import a; print(a.__version__)"
 SHOWS_TORCH = "import torch; print(torch.__version__, torch.ones(2).cuda().sum().item())"
 PYPROJECT = "[project]\nname = 'own'\nversion = '1'\nrequires-python = '>=3.11'\n"
@@ -114,6 +117,117 @@ def test_each_format_is_installed(ready, files):
     assert results() == {}
 
 
+def test_a_requirements_file_may_be_a_link(ready):
+    write({"ci/requirements.txt": "a"})
+    Path("requirements.txt").symlink_to("ci/requirements.txt")
+    assert succeeds(run_job(SHOWS_A)).stdout == "1.0\n"
+
+
+@pytest.mark.parametrize(("wanted", "version"), [(">=1", "1.0"), (">=2", "2.0")])
+def test_poetrys_lock_holds_unless_the_project_has_outgrown_it(ready, index, wanted, version):
+    index.add("a", "2.0"), index.add("b", "1.0", "c"), index.add("c", "1.0"), index.add("c", "2.0")
+    locked = "".join(
+        f"[[package]]\nname = '{n}'\nversion = '1.0'\n" for n in ("a", "b", "c", "dev")
+    )
+    listed = f"[tool.poetry.dependencies]\na = '{wanted}'\nb = '*'"
+    write({"pyproject.toml": listed, "poetry.lock": locked})
+    done = succeeds(run_job(""))
+    assert done.report["installed"] == {"a": version, "b": "1.0", "c": "1.0"}
+    assert ("out of date for a" in done.stderr) == (version == "2.0")
+
+
+BUILT = "[build-system]\nrequires = ['setuptools']\n"
+
+
+def test_a_script_gets_the_checkout_that_it_lies_in_and_not_its_release(ready, index):
+    index.add("own", "2.0")
+    script = "# /// script\n# dependencies = ['own[more]']\n# ///\nimport own, a; print(own.EDIT)"
+    project = f"{PYPROJECT}optional-dependencies.more = ['a']\n{BUILT}"
+    write({"pyproject.toml": project, "src/own.py": "EDIT = 7", "examples/job.py": script})
+    assert succeeds(podguard("run", "examples/job.py")).stdout == "7\n"
+
+
+def test_a_folder_beside_the_workdir_is_installed(ready):
+    write({"libs/common/pyproject.toml": f"{PYPROJECT}dependencies = ['a']\n{BUILT}"})
+    write({"libs/common/own.py": "", "proj/requirements.txt": "-e ../libs/common"})
+    write({"proj/job.py": f"import own; {SHOWS_A}"})
+    assert succeeds(podguard("run", "proj/job.py", "--workdir", "proj")).stdout == "1.0\n"
+
+
+NOTES_ITS_TORCH = """import setuptools, torch.version
+open("own.py", "w").write(f"BUILT_WITH = {torch.__version__!r}")
+setuptools.setup(name="own", version="1", py_modules=["own"])"""
+
+
+@pytest.mark.parametrize("asks_for", ["'setuptools', 'torch>=2'", "'setuptools'"])
+@pytest.mark.parametrize(("pin", "version"), [("", "2.8.0+cu128"), ("torch==2.7.1", "2.7.1+cu128")])
+def test_a_build_that_imports_torch_gets_the_jobs(ready, index, asks_for, pin, version):
+    for name in ("ninja", "psutil", "wheel"):
+        index.add(name)
+    index.add_torch("2.7.1", "cu128", WITH_BLACKWELL)
+    index.add_torch("2.9.0", "cu128", WITH_BLACKWELL)
+    write({"ext/setup.py": NOTES_ITS_TORCH, "requirements.txt": f"./ext\n{pin}"})
+    write({"ext/pyproject.toml": f"[build-system]\nrequires = [{asks_for}]"})
+    assert succeeds(run_job("import own; print(own.BUILT_WITH)")).stdout == f"{version}\n"
+
+
+def test_a_build_that_needs_pkg_resources_gets_an_older_setuptools(ready, index):
+    index.folders.append(parts.part("old-setuptools"))
+    script = "import pkg_resources, setuptools\nsetuptools.setup(name='old', version='1.0')"
+    index.add_source_release("old", "1.0", {"setup.py": script})
+    write({"requirements.txt": "old"})
+    assert succeeds(run_job("")).report["installed"] == {"old": "1.0"}
+
+
+@pytest.fixture
+def private_repository(serve, tmp_path):
+    """Serve a package over git's plain HTTP, to those who have the token."""
+    write({"pyproject.toml": PYPROJECT + BUILT, "own.py": ""}, tmp_path / "own")
+    for step in ("init", "add .", "commit -m first", "update-server-info"):
+        git("-C", tmp_path / "own", *step.split())
+
+    def answer(request):
+        if request.headers.get("Authorization") != f"Basic {b64encode(b'git:' + TOKEN).decode()}":
+            return 401, {"WWW-Authenticate": "Basic"}, b""
+        path = tmp_path / "own/.git" / request.path.partition("?")[0].removeprefix("/lab/own/")
+        return (200, {}, path.read_bytes()) if path.is_file() else (404, {}, b"")
+
+    return serve(answer)
+
+
+@pytest.mark.parametrize("file", ["requirements.txt", "pyproject.toml"])
+def test_a_private_git_dependency_gets_a_token_from_a_variable(
+    ready, private_repository, monkeypatch, file
+):
+    monkeypatch.setenv("GIT_TOKEN", TOKEN.decode())
+    url, options = private_repository, ["--env", "GIT_TOKEN"]
+    if file == "requirements.txt":
+        write({file: f"own @ git+{url.replace('//', '//git:${GIT_TOKEN}@')}/lab/own"})
+    else:
+        job = PYPROJECT.replace("own", "job")
+        write({file: f"{job}dependencies = ['own @ git+{url}/lab/own']"})
+        with_token = url.replace("//", f"//git:{TOKEN.decode()}@")
+        options += ["--env=GIT_CONFIG_COUNT=1", f"--env=GIT_CONFIG_VALUE_0={url}/"]
+        options += [f"--env=GIT_CONFIG_KEY_0=url.{with_token}/.insteadOf"]
+    source = f"import own; print('ready', flush=True)\n{wait_for('../go')}"
+    process, _ = start_job(source, *options, "--restartable", "--report", "../report.json")
+    strike(ready, "pod-lost")
+    write({"../go": ""})
+    errors = process.communicate()[1]
+    assert (process.returncode, "Warning" in errors, "so pip" in errors) == (0, False, False), (
+        errors
+    )
+    stored = (path for path in Path("..").glob("[sh][to]*/**/*") if path.is_file())
+    assert [p for p in (*stored, Path("../report.json")) if TOKEN in p.read_bytes()] == []
+
+
+def test_the_uv_that_planned_installs_and_is_the_jobs(cloud):
+    cloud(images=(ImageSpec(torch="2.8.0+cu128", old_uv=True),))
+    write({"requirements.txt": "a"})
+    assert succeeds(podguard("run", "--setup=", "--", "uv", "--version")).stdout == "uv 0.9.0\n"
+    assert metadata.version("uv") in succeeds(podguard("run", "--", "uv", "--version")).stdout
+
+
 def test_a_project_that_takes_its_version_from_git(ready):
     build = "[build-system]\nrequires = ['setuptools', 'setuptools-scm']\n[tool.setuptools_scm]\n"
     write(
@@ -122,9 +236,8 @@ def test_a_project_that_takes_its_version_from_git(ready):
             "src/own.py": "",
         }
     )
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in ("init", "add .", "commit -m first", "tag v1.2.3"):
-        subprocess.run([*git, *step.split()], check=True, capture_output=True)
+        git(*step.split())
     done = run_job("import own, importlib.metadata as m; print(m.version('own'))")
     assert succeeds(done).stdout == "1.2.3\n"
 

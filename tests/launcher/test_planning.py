@@ -9,7 +9,7 @@ from podguard.images import pins
 from podguard.planning import costs, ranking
 from podguard.planning.constraints import Constraints
 from podguard.planning.names import is_named
-from podguard.project import selection, variables
+from podguard.project import variables
 from podguard.providers.base import Offer, Terms
 from podguard.records.attempt import Reason, Unknown
 from podguard.records.lease import Meter
@@ -17,57 +17,17 @@ from podguard.records.spec import ExpectedSoftware, GpuFilter, Limits, ResultOpt
 from podguard.runs.next_step import decide
 from podguard.service.launching import unplanned
 from podguard.sim.scenario import cards
-from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import Build, build_to_json
 from podguard_entrypoint.tables import gpus, torch_builds
 from tests.support import write
 from tests.support.records import attempt_of, lease_of
 
-KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\n" + "A" * 70
 INSTALLED = torch_builds.lookup("2.4.1+cu124", "linux-x86_64")
 
 
 def offer(name, price=1.0, **more):
     card = cards()[name]
     return Offer(name, name, f"sm_{card['sm']}", card["vram_gb"], price, card["nickname"], **more)
-
-
-def selected(*includes, root="."):
-    return set(selection.select(Path(root).resolve(), includes).files)
-
-
-def test_ignore_files_rule_their_folders_and_secrets_stay_at_home():
-    write(
-        {
-            ".git/HEAD": "",
-            ".gitignore": "\ufeff*.log\r\ndata/\r\n",
-            ".podguardignore": "!keep.log\nnotes",
-            "sub/.gitignore": "!also.log\n/local",
-            **dict.fromkeys(
-                ["a.py", "a.log", "keep.log", "notes", "data/x", "sub/also.log", "sub/b.log"], ""
-            ),
-            **dict.fromkeys(
-                ["sub/local", "local", ".env", "sub/.env.prod", ".env.example", "v/pyvenv.cfg"], ""
-            ),
-            "deploy/server": KEY,
-        }
-    )
-    always = {".gitignore", ".podguardignore", "sub/.gitignore", ".env.example"}
-    assert selected() - always == {"a.py", "keep.log", "sub/also.log", "local"}
-    assert selected("data", ".env", "deploy") - selected() == {"data/x", ".env"}
-    assert selected(root="sub") == {".gitignore", "also.log"}
-
-
-def test_an_upload_beyond_the_limit_is_refused():
-    with open("huge", "wb") as file:
-        file.truncate(selection.MAX_BYTES + 1)
-    with pytest.raises(UsageError, match="5 GB"):
-        selected()
-
-
-def test_a_home_folder_is_never_uploaded_whole():
-    write({"job.py": "", "diary": ""}, Path.home())
-    assert selected(str(Path.home() / "job.py"), root=Path.home()) == {"job.py"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

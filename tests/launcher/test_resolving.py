@@ -1,5 +1,6 @@
 """What a plan makes of a job's requirements, against an index with real packages' metadata."""
 
+import re
 import socket
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 
 from podguard.requirements import conda
 from podguard.sim.scenario import GpuSpec, HostSpec, ImageSpec
-from tests.support import parts, run, write
+from tests.support import git, parts, run, write
 from tests.support.indexes import Index
 from tests.support.plans import dry_run, refusal
 from tests.support.rentals import A40, BLACKWELL, RTX_5090, V100, podguard
@@ -80,6 +81,32 @@ def test_the_images_torch_stays_where_it_will_do(market, index, requirements):
     plan = plan_with(requirements)
     assert (plan.torch, plan.packages["torch"]) == ("2.8.0+cu128", "2.8.0+cu128")
     assert (plan.torch_pinned_by, plan.warnings) == ([], [])
+
+
+def test_the_images_torchvision_counts_with_its_own_requirement(market, index):
+    index.add("torchvision", "0.21.0", "torch==2.6.0")
+    assert plan_with("torch==2.6.0\ntorchvision").packages["torchvision"] == "0.21.0"
+    write({"requirements.txt": "torch==2.6.0\ntorchvision==0.23.0"})
+    assert "torch==2.8.0" in refusal("job.py")
+
+
+def test_a_folder_outside_the_project_is_refused_with_the_way_to_run_it(market, monkeypatch):
+    write({"proj/requirements.txt": "-e ../libs/common", "proj/job.py": ""})
+    write({"libs/common/pyproject.toml": PYPROJECT})
+    assert "add --workdir proj" in refusal("proj/job.py")
+    top = Path.cwd()
+    monkeypatch.chdir("proj")
+    assert f"Run podguard in {top}, with --workdir proj." in refusal("job.py")
+
+
+@pytest.mark.parametrize("start", ["own @ ", ""])
+def test_a_git_dependency_that_computes_its_list_gets_the_true_reason(market, tmp_path, start):
+    write({"setup.py": "from setuptools import *\nsetup(**more())"}, tmp_path / "own")
+    for step in ("init", "add .", "commit -m first"):
+        git("-C", tmp_path / "own", *step.split())
+    plan = plan_with(f"{start}git+file://{tmp_path}/own")
+    assert re.fullmatch(r".* line 1: only building .* would tell its dependencies", *plan.unjudged)
+    assert plan.warnings == []
 
 
 PYPROJECT = "[project]\nname = 'p'\nversion = '1'\n"
@@ -222,7 +249,7 @@ def test_the_images_c_library_decides_among_wheels(market, index):
     ("source", "gpus"),
     [
         ("import flash_attn", [BLACKWELL, A40]),
-        ("load(attn_implementation='flash_attention_2')", [BLACKWELL, A40]),
+        ("load(attn_implementation='flash_attention_2')", [BLACKWELL, A40, V100]),
         ("try: import flash_attn\nexcept ImportError: pass", [BLACKWELL, A40, V100]),
     ],
 )
@@ -237,13 +264,15 @@ def test_flash_attention_needs_ampere_and_its_source_release_defeats_nothing(mar
 @pytest.mark.parametrize(
     ("source", "arguments", "gpus"),
     [
-        ("TrainingArguments(bf16=True)", [], [BLACKWELL, A40]),
-        ("", ["--", "--bf16"], [BLACKWELL, A40]),
+        ("TrainingArguments(bf16=True)", [], [BLACKWELL, A40, V100]),
+        ("", ["--", "--bf16"], [BLACKWELL, A40, V100]),
         ("", ["--", "--bf16", "false"], [V100, BLACKWELL, A40]),
         ("t = {'fp16': torch.float16, 'bf16': torch.bfloat16}", [], [BLACKWELL, A40, V100]),
         ("# bf16=True", [], [V100, BLACKWELL, A40]),
         ("t = torch.bfloat16 if torch.cuda.is_bf16_supported() else 0", [], [V100, BLACKWELL, A40]),
-        ("with te.fp8_autocast(): pass", [], [BLACKWELL]),
+        ("with te.fp8_autocast(): pass", [], [BLACKWELL, V100, A40]),
+        ("def unused():\n    torch._scaled_mm()", [], [V100, BLACKWELL, A40]),
+        ("log(get_device_capability())\nt = torch.bfloat16", [], [BLACKWELL, A40, V100]),
         ("", ["--gpu", "sm_80+"], [BLACKWELL, A40]),
         ("", ["--gpu", "Ampere+"], [BLACKWELL, A40]),
         ("", ["--gpu", "ada+,v100"], [V100, BLACKWELL]),
@@ -254,10 +283,18 @@ def test_what_the_source_or_the_user_asks_of_a_card(market, source, arguments, g
     assert dry_run("job.py", *arguments).gpus == gpus
 
 
-def test_a_named_gpu_overrules_what_the_source_seems_to_need(market):
+def test_what_the_source_only_seems_to_need_drops_no_gpu(market):
     market(gpus=GPUS[:1])
     write({"job.py": "\nTrainingArguments(bf16=True)"})
-    assert "bf16 (job.py, line 2) needs sm_80 or later" in dry_run("job.py").why.message
+    plan = dry_run("job.py")
+    assert plan.gpus == [V100]
+    assert "bf16 (job.py, line 2) may need sm_80 or later" in plan.warnings[0]
+
+
+def test_a_named_gpu_overrules_what_a_package_needs(market):
+    market(gpus=GPUS[:1])
+    write({"job.py": "import flash_attn"})
+    assert "needs sm_80 or later" in plan_with("flash-attn").why.message
     plan = dry_run("job.py", "--gpu", "v100")
     assert (plan.gpus, "needs sm_80" in plan.warnings[0]) == ([V100], True)
     assert "as in sm_80+" in refusal("job.py", "--gpu", "a100+")
@@ -275,7 +312,7 @@ def test_no_build_code_runs_at_home(market, index, tmp_path):
     assert plan_with(index.url.replace("simple", "files/linked-1.0.tar.gz")).torch == "2.4.1+cu121"
     plan = plan_with("hidden\ntorch==2.4.1")
     assert (plan.torch, plan.offers[0]["verdict"]) == ("2.4.1+cu121", "unknown")
-    assert "only building hidden==1.0" in plan.warnings[0]
+    assert "only building hidden==1.0" in plan.unjudged[0]
     assert not (tmp_path / "ran").exists()
 
 
@@ -401,7 +438,7 @@ def test_requirements_that_cannot_be_met_are_refused_for_free(market, requiremen
 def test_what_may_yet_work_in_the_pod_is_only_warned_of(market, files, options):
     write(files)
     plan = dry_run("job.py", *options)
-    assert (plan.offers[0]["verdict"], bool(plan.warnings)) == ("unknown", True)
+    assert (plan.offers[0]["verdict"], bool(plan.warnings + plan.unjudged)) == ("unknown", True)
 
 
 @pytest.mark.parametrize("name", ["pixi.toml", "requirements/base.txt", "Pipfile"])

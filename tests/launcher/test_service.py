@@ -21,7 +21,7 @@ def test_a_request_has_the_options_and_defaults_of_the_command_line():
     parsed = run.make_context("run", [])
     assert request_of(parsed) == RunRequest()
     not_options = {field.name for field in fields(RunRequest)} - parsed.params.keys()
-    assert not_options == {"arguments", "folder", "schedule"}
+    assert not_options == {"arguments", "folder", "schedule", "settings_files"}
 
 
 def test_threads_run_jobs_from_folders_of_their_own(cloud):

@@ -53,3 +53,9 @@ def write(files, root="."):
 def is_alive(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
     return bool(state.strip()) and not state.strip().startswith(b"Z")
+
+
+def git(*arguments):
+    done = run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -13,9 +14,10 @@ import docker
 import pytest
 
 from . import CARD, eventually, parts, run
-from .machines import torch_files
+from .machines import card, torch_files
 
 SITE = "usr/lib/python3/dist-packages"
+DEFAULT_IMAGE = "runpod/pytorch:1.0.2-cu1281-torch280-ubuntu2404"
 _ISOLATED = ["--bridge", "none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"]
 
 
@@ -33,7 +35,7 @@ def running_engine():
 
     def connect():
         with contextlib.suppress(docker.errors.DockerException):
-            return docker.DockerClient(host, timeout=300)
+            return docker.DockerClient(host, timeout=900)
 
     try:
         client = eventually(connect)
@@ -50,6 +52,34 @@ def import_image(engine, name, files, **env):
     path = "ENV PATH=/usr/local/bin:/usr/bin:/bin"
     engine.api.import_image_from_data(files, name, changes=[path, *changes])
     return name
+
+
+def import_the_default_image(engine, *more, **env):
+    """Import the stand-in for RunPod's PyTorch image, with a simulated card under its real torch.
+
+    `more` are paths of this machine that it gets too.
+    """
+    workspace = {"HF_HOME": "huggingface", "PIP_CACHE_DIR": "pip", "UV_CACHE_DIR": "uv"}
+    described = {**json.loads(card()["SIMCARD"]), "host_packages": []}
+    variables = {
+        **{name: f"/workspace/.cache/{folder}/" for name, folder in workspace.items()},
+        **dict.fromkeys(("HF_HUB_ENABLE_HF_TRANSFER", "HF_XET_HIGH_PERFORMANCE"), "1"),
+        "PIP_BREAK_SYSTEM_PACKAGES": "1",
+        "PIP_ROOT_USER_ACTION": "ignore",
+        "PYTHONUNBUFFERED": "True",
+        "SHELL": "/bin/bash",
+        "HOME": "/root",
+        "TZ": "Etc/UTC",
+        "SIMCARD": json.dumps(described),
+        "PYTHONPATH": "/card",
+        **env,
+    }
+    folders = [f"--exclude=.{path}" for path in more]
+    folders += ["-C", parts.part("default-image"), ".", "-C", CARD.parent, CARD.name]
+    folders += ["-C", "/", *(path.lstrip("/") for path in more)]
+    with subprocess.Popen(["tar", "-c", *folders], stdout=subprocess.PIPE) as tar:
+        blocks = iter(lambda: tar.stdout.read(1 << 22), b"")
+        return import_image(engine, DEFAULT_IMAGE, blocks, **variables)
 
 
 def root_file_system(*, python=True, torch=True, more=()):

@@ -7,6 +7,7 @@ import os
 from typing import Iterator
 
 from ..files.local import link_or_copy, remove_path, walk
+from ..files.tree import is_within
 from ..probes.files import entries, hugging_face_home
 from ..tables import load
 from .places import Places, below
@@ -26,6 +27,10 @@ def point_tools(env: dict[str, str], state: AgentState) -> None:
         env["HF_HOME"] = os.path.join(state.volume, "huggingface")
     if not os.path.exists(os.path.join(hugging_face_home(env), "token")):
         env.setdefault("HF_TOKEN_PATH", os.path.join(own_folder(), _LOGIN, "token"))
+    # A volume is often on the network, and uv can link from its cache only on the same disk.
+    for name in ("UV_CACHE_DIR", "PIP_CACHE_DIR"):
+        if is_within(os.path.realpath(env.get(name, "/")), state.volume):
+            del env[name]
     env.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{usual}/torch/inductor")
     if "XDG_CACHE_HOME" not in env:
         env["XDG_CACHE_HOME"] = own = os.path.join(own_folder(), "cache")

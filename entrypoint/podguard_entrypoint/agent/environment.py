@@ -6,7 +6,7 @@ import hashlib
 import os
 import shlex
 
-from ..probes import pythons
+from ..probes import pythons, resources
 from . import caches
 from .protocol import JobOrder
 from .state import AgentState, own_folder
@@ -16,6 +16,7 @@ _PIP = (
     "import sys; sys.path[:] = [p for p in sys.path if p]; "
     "import runpy; runpy.run_module('pip', run_name='__main__', alter_sys=True)"
 )
+_RAM_FOR_FAST_DOWNLOADS = 64e9  # in that mode, hf_xet has been seen to take 20 GB
 _SHIMS = {"python": (), "python3": (), "pip": ("-c", _PIP), "pip3": ("-c", _PIP)}
 
 
@@ -26,6 +27,8 @@ def for_job(job: JobOrder, state: AgentState) -> dict[str, str]:
     env.setdefault("PIP_ROOT_USER_ACTION", "ignore")
     # RunPod's images set it without the package, and huggingface_hub 0.x then fails to download.
     env.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
+    if (resources.memory() or 0) < _RAM_FOR_FAST_DOWNLOADS:
+        env.pop("HF_XET_HIGH_PERFORMANCE", None)
     caches.point_tools(env, state)
     env.update(job.env, PODGUARD_RUN_ID=job.run, PODGUARD_ATTEMPT=str(job.attempt))
     if state.python:
@@ -43,8 +46,10 @@ def for_job(job: JobOrder, state: AgentState) -> dict[str, str]:
 
 def choose_python(job: JobOrder, state: AgentState, found: str | None) -> None:
     """Make `python`, `python3` and `pip` lead to the Python that was named, set up or found."""
-    own = os.path.join(state.job_folder, ".venv", "bin", "python")
-    named = job.python and os.path.join(state.job_folder if "/" in job.python else "", job.python)
+    own = os.path.join(state.working_folder, ".venv", "bin", "python")
+    named = job.python and os.path.join(
+        state.working_folder if "/" in job.python else "", job.python
+    )
     if named:
         python = pythons.ask(pythons.program_of(named))
         found = python.executable if python else found

@@ -80,11 +80,16 @@ class Ending:
     """The agent could not go on, and the status says why."""
 
 
+ALL_PACKAGES = "*"
+
+
 class Install(NamedTuple):
     """Packages to install before the job's own setup runs."""
 
     arguments: Sequence[str] = ()
     """For `uv pip install`."""
+    uv: str = "uv"
+    """The requirement for the uv to install with."""
     without_uv: str = ""
     """The shell command that installs the same with pip."""
     has_own_index: bool = False
@@ -105,6 +110,8 @@ class Install(NamedTuple):
     """The versions that the plan resolved."""
     earlier: Mapping[str, str] = {}
     """The versions or commits that an earlier attempt installed."""
+    logins: Sequence[str] = ()
+    """The starts of URLs with a login, as they are written, such as `https://${TOKEN}@host/`."""
     keeps_torch: bool = False
     """Whether the image's torch is the very build that the lock file names."""
     torch: Sequence[str] = ()
@@ -114,7 +121,11 @@ class Install(NamedTuple):
     companions: Sequence[str] = ()
     """The torchvision and torchaudio for that torch, wanted only where there was one before."""
     built_with_torch: Sequence[str] = ()
-    """The packages whose build imports torch without declaring it."""
+    """The packages whose build imports torch, or `ALL_PACKAGES` if one has no known name."""
+    build_tools: Sequence[str] = ()
+    """What else their builds ask for."""
+    imported: Sequence[str] = ()
+    """The modules that the job may import."""
     is_optional: bool = False
     """Whether the job is worth starting even if this fails."""
 
@@ -159,6 +170,7 @@ class PodSettings(NamedTuple):
     collect: tuple[str, ...] = ()
     checkpoint_dir: str | None = None
     cache: tuple[str, ...] = ()
+    workdir: str = "."
     project: str = ""
     """What tells this project's caches from others' on a network volume."""
 

@@ -80,7 +80,9 @@ def clear(state: AgentState, setup: str, declared: Sequence[str]) -> dict[str, i
     }
     if has_new_packages or not (is_the_same and of_setup.isdisjoint(altered & found.keys())):
         state.update(last_setup=None, last_pass=None)
-        installing.remove_environments(state.job_folder)  # so that the first gate sees the image
+        installing.remove_environments(
+            state.working_folder
+        )  # so that the first gate sees the image
         altered |= {path for path in of_setup if not any(is_within(path, c) for c in staying)}
         remove_path(_path(state, "written-by-setup"))
     caches.forget_the_hubs_login((state.ready_at or 0) if state.last_setup else 0)

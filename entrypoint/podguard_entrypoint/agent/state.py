@@ -135,6 +135,11 @@ class AgentState(Stored):
             self._save()
             self.changed.notify_all()
 
+    @property
+    def working_folder(self) -> str:
+        """Where setup and the job run."""
+        return os.path.normpath(f"{self.job_folder}/{self.plan.workdir if self.plan else '.'}")
+
     def tree(self, name: str) -> LocalTree:
         """Return one of the trees that the protocol names."""
         scratch = os.path.join(self.folder, "arriving", name)

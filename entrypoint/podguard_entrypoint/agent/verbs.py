@@ -194,7 +194,10 @@ class Verbs:
             self._sessions[session] = Session(
                 wanted.command,
                 environment.for_job(wanted, state),
-                state.job_folder if os.path.isdir(state.job_folder) else state.run_folder,
+                next(
+                    filter(os.path.isdir, (state.working_folder, state.job_folder)),
+                    state.run_folder,
+                ),
                 os.path.join(state.folder, f"exec-{len(self._sessions)}"),
                 interactive=interactive,
                 terminal=terminal,

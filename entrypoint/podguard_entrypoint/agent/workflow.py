@@ -159,7 +159,7 @@ class Workflow:
 
     def _prepare_and_run(self, job: JobOrder, install: Install | None) -> None:
         state = self._state
-        os.makedirs(state.job_folder, exist_ok=True)
+        os.makedirs(state.working_folder, exist_ok=True)
         state.update(has_project=True)
         state.reserve_room()
         caches.bring(state)
@@ -242,6 +242,7 @@ class Workflow:
         """Install the job's packages, then run its own setup. Return the first exit code not 0."""
         state = self._state
         if install:
+            installing.remove_overlay()  # or the installer would take it for part of the image
             command = installing.command(state.python or sys.executable, install, state.folder)
             if (exit_code := self._execute(job, command, AgentPhase.SETUP)) != 0:
                 return exit_code
@@ -269,7 +270,7 @@ class Workflow:
     def _whole_gate(self, job: JobOrder, *, timed: bool = False) -> dict[str, Any]:
         options = Options(tuple(job.command), job.python, "all", job.require, job.smoke)
         options = options._replace(usual_python=self._state.python, timed=timed)
-        return self._run_gate(job, options, self._state.job_folder)
+        return self._run_gate(job, options, self._state.working_folder)
 
     def _run_gate(self, job: JobOrder, options: Options, cwd: str) -> dict[str, Any]:
         self._gate = gating.Gate(options._replace(rental=Rental(job.gpus, job.vram_gb)), cwd)
@@ -279,7 +280,7 @@ class Workflow:
             self._gate = None
 
     def _execute(self, job: JobOrder, command: list[str], phase: str) -> int | None:
-        state = self._state
+        state, folder = self._state, self._state.working_folder
         env = environment.for_job(job, state)
         mark, earlier_kills = os.urandom(8).hex(), resources.memory_kills()
         is_job = phase == AgentPhase.RUNNING
@@ -291,10 +292,10 @@ class Workflow:
                 state.update(phase=phase, job_started=clock.now(), holds_results=True, usage=None)
                 for_stacks = {stacks.VARIABLE: "1"} if state.idle_timeout else {}
                 marked = {**for_stacks, **env, after_exit.JOB_MARK: mark}
-                process = Process(command, marked, state.job_folder, self._output, in_order=True)
+                process = Process(command, marked, folder, self._output, in_order=True)
             else:
                 streams = (SETUP, SETUP)
-                process = Process(command, env, state.job_folder, self._output, streams=streams)
+                process = Process(command, env, folder, self._output, streams=streams)
             family = Family(process.pid, f"{after_exit.JOB_MARK}={mark}")
             self._process, self._family = process, family
         with contextlib.closing(Sampler(state, self._output, family, is_job=is_job)):

@@ -1,18 +1,15 @@
-"""What a command line will run: which Python and script, or which native program."""
+"""What a command line will run here: which Python and script, or which native program."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from typing import NamedTuple, Sequence
 
-from .. import python_command
+from .. import command_line
+from ..command_line import CommandLine
 from .files import read_text
-from .pythons import is_python
 
-_SHELLS = ("sh", "bash", "dash", "ash", "zsh")
-_PASS_THROUGH = ("env", "exec", "nohup", "tini", "dumb-init", "nvidia_entrypoint.sh")
 _ENVIRONMENT_MANAGERS = (
     *("uv", "uvx", "conda", "mamba", "micromamba", "poetry", "pipenv", "pdm", "pixi", "hatch"),
     *("make", "supervisord", "su", "sudo", "gosu", "runuser"),
@@ -40,34 +37,19 @@ class Command(NamedTuple):
     """NVIDIA's own images turn their compat libcuda on only in their entrypoint."""
     variables: tuple[str, ...] = ()
     """The NAME=VALUE words in front of it."""
+    only_names_the_script: bool = False
+    """Whether the script may be a mere argument, as to a linter."""
 
 
 def understand(words: Sequence[str]) -> Command:
-    return _understand(words) if words else Command(given=False)
-
-
-def _understand(words: Sequence[str]) -> Command:
     if not words:
-        return Command()
-    name, rest = os.path.basename(words[0]), list(words[1:])
-    if name in _PASS_THROUGH:
-        return _behind(name, rest)
-    if name in _SHELLS:
-        return _shell(rest)
-    program = which(words[0])
-    if program is None or name in _ENVIRONMENT_MANAGERS:
-        return Command(may_switch=name in _ENVIRONMENT_MANAGERS)
-    if is_python(name):
-        return _python_arguments(rest)._replace(python=program)
-    interpreter = _interpreter(program)
-    if interpreter is None:
-        return Command(program=program)
-    python = _understand(interpreter).python
-    if python is None:
-        return _shell([program])
-    if name.endswith(".py"):
-        return Command(python, script=program)
-    return Command(python, script=_script_among(rest), tool=name)
+        return Command(given=False)
+    call = command_line.parse(words)
+    if call.reads_a_profile or any(word.startswith("PATH=") for word in call.variables):
+        return Command(may_switch=True)
+    has_compat = os.path.isdir("/usr/local/cuda/compat/lib.real")
+    compat = has_compat and any(name.startswith("nvidia") for name in call.wrappers)
+    return _on_this_machine(call)._replace(variables=call.variables, may_switch_driver=compat)
 
 
 def which(program: str) -> str | None:
@@ -76,56 +58,32 @@ def which(program: str) -> str | None:
     return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
 
 
-def _behind(wrapper: str, words: list[str]) -> Command:
-    leading = list(itertools.takewhile(lambda word: word.startswith("-") or "=" in word, words))
-    variables = tuple(word for word in leading if not word.startswith("-"))
-    if any(word.startswith("PATH=") for word in variables):
-        return Command(may_switch=True)
-    command = _understand(words[len(leading) :])
-    compat = wrapper.startswith("nvidia") and os.path.isdir("/usr/local/cuda/compat/lib.real")
-    return command._replace(
-        variables=variables + command.variables,
-        may_switch_driver=compat or command.may_switch_driver,
-    )
-
-
-def _shell(arguments: list[str]) -> Command:
-    options, rest = [], iter(arguments)
-    while (operand := next(rest, "")).startswith(("-", "+")):
-        options.append(operand)
-        if re.fullmatch(r"[-+]\w*[oO]", operand):  # as in `-euo pipefail`
-            next(rest, "")
-    if any(re.fullmatch(r"-\w*[li]\w*|--login", option) for option in options):
-        return Command(may_switch=True)  # it reads a profile first
-    inline = any(re.fullmatch(r"-\w*c", option) for option in options)
-    words = _simple_command(operand) if inline else []
-    if words and "$" not in operand:
-        return _understand(words)
-    script = operand if inline else re.sub(r"(?m)^\s*#.*", "", read_text(operand))
-    return Command(may_switch=not script or bool(re.search(_SWITCHES, script)))
-
-
-def _simple_command(line: str) -> list[str]:
-    """Return the words of a shell line that runs one program, and none for any other."""
-    import shlex
-
-    try:
-        words = [] if re.search(r"[;&|`\n]|\$\(", line) else shlex.split(line)
-    except ValueError:
-        return []
-    return ["env", *words] if words else []
-
-
-def _interpreter(program: str) -> list[str] | None:
+def _on_this_machine(call: CommandLine) -> Command:
+    name, program = os.path.basename(call.program), which(call.program)
+    if name in command_line.SHELLS:
+        return _of_a_shell(call.shell_line or read_text(call.script or ""))
+    if program is None or name in _ENVIRONMENT_MANAGERS:
+        return Command(may_switch=name in _ENVIRONMENT_MANAGERS)
+    if command_line.is_python(name):
+        return _begun_by(program, call)
     first_line = read_text(program, 512).partition("\n")[0]
-    return first_line[2:].split() if first_line.startswith("#!") else None
+    if not first_line.startswith("#!"):
+        return Command(program=program)
+    python = understand(first_line[2:].split()).python
+    if python is None:
+        return _of_a_shell(read_text(program))
+    if name.endswith(".py") or call.script == call.program:
+        return Command(python, script=program)
+    return _begun_by(python, call)._replace(tool=name)
 
 
-def _python_arguments(words: list[str]) -> Command:
-    program = python_command.program_of(words)
-    script = _script_among(program.arguments) if program.module else program.script
-    return Command(script=script, module=program.module, code=program.code)
+def _begun_by(python: str, call: CommandLine) -> Command:
+    if call.is_sure and not call.module:
+        return Command(python, call.script, code=call.code)
+    named = command_line.python_file_among([*filter(os.path.isfile, call.arguments)])
+    return Command(python, named, call.module, only_names_the_script=True)
 
 
-def _script_among(words: Sequence[str]) -> str | None:
-    return next((word for word in words if word.endswith(".py") and os.path.isfile(word)), None)
+def _of_a_shell(script: str) -> Command:
+    script = re.sub(r"(?m)^\s*#.*", "", script)
+    return Command(may_switch=not script or bool(re.search(_SWITCHES, script)))

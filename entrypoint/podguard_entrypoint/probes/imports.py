@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from itertools import islice
 from typing import Sequence
 
 from ..child import Child, Send
 from ..tables import packages
 from .files import entries
+from .needs import prepares_its_imports
 from .pythons import Python
 from .sources import Chance, Import, JobSource
 
 _DEADLINE = 60
 _MAX_FOLDERS = 500
-_PROVIDES_ITS_OWN = re.compile(
-    r"sys\.(path|modules|meta_path)|addsitedir|\bpip\b|setup_root|autoroot|\bexecv|os\.system"
-)
 
 
 def absent(source: JobSource, python: Python, folders: Sequence[str]) -> list[Import]:
@@ -33,7 +30,7 @@ def absent(source: JobSource, python: Python, folders: Sequence[str]) -> list[Im
     doubtful = [name for name in wanted if name not in listed and name != "__main__"]
     lacking = [wanted[name] for name in _not_found_by(python, doubtful)]
     own = _modules_under(".") if lacking else set()
-    if any(map(_PROVIDES_ITS_OWN.search, source.texts.values())):
+    if lacking and prepares_its_imports(source):
         for_the_gpu = (e for e in lacking if packages.is_known(e.name) and e.name not in own)
         return [each._replace(chance=Chance.LIKELY) for each in for_the_gpu]
     return [each for each in lacking if packages.is_known(each.name) or each.name not in own]

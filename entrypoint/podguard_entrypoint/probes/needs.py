@@ -21,6 +21,7 @@ _FEATURES = {
     "nvrtc": r"torch\.jit\.|[.]prod\(|torch\.special\.|complex(64|128)|nvrtc",
     "triton": r"torch\.compile\b|(import|from) triton",
     "own_loading": r"\bCDLL\(|LoadLibrary\(|LD_LIBRARY_PATH|LD_PRELOAD",
+    "sets_variables": r"environ(\[.*\] *=[^=]|\.(setdefault|update|pop))|putenv",
     "preload_dlls": r"preload_dlls",
     "multi_gpu": r"torch\.distributed|DataParallel|cuda:[1-9]|device_map",
 }
@@ -37,6 +38,9 @@ _COMPUTES_WITH_TORCH = re.compile(
     r"|\.(cuda|to)\(|torch\.\w+\(.*device *=|torchvision\.models"
 )
 _SETS_KERAS_BACKEND = re.compile(r"""KERAS_BACKEND["']\]? *[=,] *(?:["'](\w+))?""")
+_PREPARES_IMPORTS = re.compile(
+    r"sys\.(path|modules|meta_path)|addsitedir|\bpip\b|setup_root|autoroot|\bexecv|os\.system"
+)
 _COMMENT = re.compile(r"(?m)(^|[ \t])#.*")
 _USE_NO_GPU_UNASKED = {"torch", "numpy", "tqdm", "yaml", "pandas", "matplotlib", "__future__"}
 _START_OTHER_CODE = {"subprocess", "runpy", "importlib"}
@@ -60,8 +64,16 @@ def needs_of(source: JobSource, *, has_tool: bool = False) -> Needs:
         opaque=has_tool or not source.is_whole or not all(map(_is_transparent, mentioned)),
         imports=tuple(dict.fromkeys(each.dotted for each in of_others if each.dotted)),
         devices=dict(_devices_chosen(text)),
+        sure_imports=frozenset(each.dotted for each in foreign if each.chance is Chance.SURE)
+        if not prepares_its_imports(source)
+        else frozenset(),
     )
     return usage.with_known_packages(needs)
+
+
+def prepares_its_imports(source: JobSource) -> bool:
+    """Whether a job may change its path or its packages, so that no failed import is sure."""
+    return any(_PREPARES_IMPORTS.search(line) for _, _, line, _ in source.lines(Chance.MAYBE))
 
 
 def is_built_on_torch(module: str) -> bool:

@@ -9,6 +9,7 @@ import sys
 from typing import Iterator, NamedTuple
 
 from ..child import Child
+from ..command_line import is_python
 from ..errors import UsageError
 from ..versions import Version
 from .files import entries
@@ -26,7 +27,7 @@ print("\\n" + json.dumps({
     "torch": torch and torch.origin,
 }))"""
 _DEADLINE = 60
-_NAME = re.compile(r"python(\d(\.\d+t?)?)?(\.exe)?")
+
 _USUAL_PLACES = (
     "/opt/conda/bin/python",
     "/opt/conda/envs/*/bin/python",
@@ -46,10 +47,6 @@ class Python(NamedTuple):
     paths: tuple[str, ...]
     torch: str | None
     """The folder of the torch that it would import."""
-
-
-def is_python(program: str) -> bool:
-    return bool(_NAME.fullmatch(os.path.basename(program)))
 
 
 def named(name: str) -> Python:

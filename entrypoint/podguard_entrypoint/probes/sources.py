@@ -15,6 +15,10 @@ from .command import Command
 from .files import read_text
 
 _MAX_FILES = 500
+LARGEST_PARSED = 300_000
+"""Parsing can take 500 times a text's size in memory."""
+_NEVER = 255
+_PLAIN_IMPORT = r"(?:import|from) (\w[\w.]*)"
 _IMPLIED = -1
 """In place of a level: the job does not import the package, but makes a library do so."""
 
@@ -46,25 +50,40 @@ class JobSource(NamedTuple):
     imports: list[Import]
     is_whole: bool
     """Whether every file was found and parsed."""
+    line_chances: dict[str, bytearray]
+
+    def lines(self, at_least: Chance) -> Iterator[tuple[str, int, str, Chance]]:
+        """Yield the path, number, text and chance of lines of code, but no comment or docstring."""
+        for path, text in self.texts.items():
+            for number, (line, chance) in enumerate(zip(text.split("\n"), self.line_chances[path])):
+                if at_least <= chance < _NEVER and line.lstrip()[:1] not in ("", "#"):
+                    yield path, number + 1, line, Chance(chance)
 
 
 def read_source(command: Command, cwd: str = ".") -> JobSource:
     script = os.path.join(cwd, command.script) if command.script else None
     roots = [os.path.dirname(script)] if script else []
     reader = _Reader([*roots, cwd, os.path.join(cwd, "src")])
+    if command.module:
+        stem = os.path.normpath(os.path.join(cwd, *command.module.split(".")))
+        reader.mains.update((f"{stem}.py", f"{stem}/__main__.py"))
+    reader.mains.update([os.path.normpath(script)] if script else [])
     if command.code:
         reader.read(command.code, "", cwd, Chance.SURE)
     if command.module:
         reader.follow(f"{command.module}.__main__", reader.roots, Chance.SURE, ("", 0))
     if script:
-        reader.read_file(script, Chance.SURE)
+        reader.read_file(script, Chance.LIKELY if command.only_names_the_script else Chance.SURE)
     is_whole = bool(reader.parsed) and all(reader.parsed)
-    return JobSource(reader.texts, reader.chances, reader.imports, is_whole)
+    return JobSource(reader.texts, reader.chances, reader.imports, is_whole, reader.line_chances)
 
 
 class _Reader:
     def __init__(self, roots: list[str]) -> None:
         self.roots = roots
+        self.mains = {""}
+        """The paths that run as `__main__`."""
+        self.line_chances: dict[str, bytearray] = {}
         self.texts: dict[str, str] = {}
         self.chances: dict[str, Chance] = {}
         self.imports: list[Import] = []
@@ -79,18 +98,15 @@ class _Reader:
 
     def read(self, text: str, path: str, folder: str, chance: Chance) -> None:
         self.texts[path], self.chances[path] = text, chance
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(text)
-            imports = list(_imports(tree, chance))
-        except (SyntaxError, ValueError, RecursionError, MemoryError):  # as for a newer Python
-            self.parsed.append(False)
-            found = re.finditer(r"^(?:import|from) (\w[\w.]*)", text, re.M)
-            likely = min(chance, Chance.LIKELY)
-            imports = [(m[1], 0, text.count("\n", 0, m.start()) + 1, likely) for m in found]
+        likely = min(chance, Chance.LIKELY)
+        lines = self.line_chances[path] = bytearray([likely]) * (text.count("\n") + 1)
+        tree = _parsed(text)
+        self.parsed.append(tree is not None)
+        if tree is None:
+            numbered = enumerate((re.match(_PLAIN_IMPORT, each) for each in text.split("\n")), 1)
+            imports = [(found[1], 0, number, likely) for number, found in numbered if found]
         else:
-            self.parsed.append(True)
+            imports = list(_imports(tree, chance, lines, is_main=path in self.mains))
         for name, level, line, its_chance in imports:
             if level == _IMPLIED:
                 self.imports.append(Import(name, path, line, min(its_chance, Chance.LIKELY), False))
@@ -111,11 +127,26 @@ class _Reader:
             self.imports.append(Import(parts[0], *place, chance, is_local, name))
 
 
-def _imports(tree: ast.AST, at_most: Chance) -> Iterator[tuple[str, int, int, Chance]]:
-    """Yield each import's name, level, line and chance."""
-    names = ((n, c) for n, c in _walk(tree, Chance.SURE, None) if isinstance(n, ast.Name))
-    used = {node.id for node, chance in names if chance >= Chance.LIKELY}
-    for node, chance in _walk(tree, at_most, used):
+def _parsed(text: str) -> ast.AST | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text) if len(text) <= LARGEST_PARSED else None
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # as for a newer Python
+        return None
+
+
+def _imports(
+    tree: ast.AST, at_most: Chance, lines: bytearray, *, is_main: bool
+) -> Iterator[tuple[str, int, int, Chance]]:
+    """Yield each import's name, level, line and chance, and note the chance of every line."""
+    reached = _walk(tree, Chance.SURE, None, is_main)
+    used = {n.id for n, chance in reached if isinstance(n, ast.Name) and chance >= Chance.LIKELY}
+    for node, chance in _walk(tree, at_most, used, is_main):
+        if isinstance(node, ast.stmt):
+            is_prose = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+            first, last = node.lineno - 1, min(node.end_lineno or 0, len(lines))
+            lines[first:last] = bytes([_NEVER if is_prose else chance]) * (last - first)
         if isinstance(node, ast.Import):
             yield from ((alias.name, 0, node.lineno, chance) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -127,13 +158,15 @@ def _imports(tree: ast.AST, at_most: Chance) -> Iterator[tuple[str, int, int, Ch
             yield from ((name, _IMPLIED, line, chance) for name, line in _implied_by(node))
 
 
-def _walk(tree: ast.AST, chance: Chance, used: set[str] | None) -> Iterator[tuple[ast.AST, Chance]]:
+def _walk(
+    tree: ast.AST, chance: Chance, used: set[str] | None, is_main: bool
+) -> Iterator[tuple[ast.AST, Chance]]:
     """Yield the nodes in order, with their chance. Only `used` functions are called, or all."""
     pending = [(tree, chance)]
     while pending:
         node, chance = pending.pop()
         yield node, chance
-        chance, children = min(chance, _chance_inside(node, used)), []
+        chance, children = min(chance, _chance_inside(node, used, is_main)), []
         for child in ast.iter_child_nodes(node):
             children.append((child, chance))
             if isinstance(child, ast.If) and isinstance(child.body[-1], ast.Return):
@@ -163,9 +196,9 @@ def _is_torch_compile(node: ast.Attribute) -> bool:
     return is_compile and os.environ.get("TORCHDYNAMO_DISABLE") != "1"
 
 
-def _chance_inside(node: ast.AST, used: set[str] | None) -> Chance:
+def _chance_inside(node: ast.AST, used: set[str] | None, is_main: bool) -> Chance:
     if isinstance(node, (ast.If, ast.IfExp)):
-        return Chance.LIKELY if "__main__" in ast.dump(node.test) else Chance.MAYBE
+        return Chance.LIKELY if is_main and "__main__" in ast.dump(node.test) else Chance.MAYBE
     if isinstance(node, ast.With):
         return Chance.MAYBE if "suppress" in ast.dump(node.items[0]) else Chance.LIKELY
     if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):

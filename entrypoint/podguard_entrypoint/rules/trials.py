@@ -1,7 +1,8 @@
 """Which of a job's packages to try for real, and what the outcomes mean.
 
 The trials come after a kernel has run on the GPU. So a failure counts only where its words show
-the cause: any other may come from the way in which we call a version that we have not met.
+the cause, or where the job surely makes that very import. Any other may come from the way in which
+we call a version that we have not met.
 """
 
 from __future__ import annotations
@@ -35,7 +36,8 @@ def steps_for(build: Build, needs: Needs, imports: Sequence[str]) -> list[Step]:
         return []
     # torch loads CUDA libraries, on which the others may rely.
     torch = ["torch"] if build.torch and "torch" in needs.packages else []
-    names = dict.fromkeys([*torch, *(name for name in imports if _top(name) in tops)])
+    sure_first = sorted(imports, key=lambda name: name not in needs.sure_imports)
+    names = dict.fromkeys([*torch, *(name for name in sure_first if _top(name) in tops)])
     return [*(Step("import", 0, name) for name in names), *operations]
 
 
@@ -90,6 +92,7 @@ def _failure(outcome: StepOutcome, build: Build, needs: Needs) -> Finding:
     blame: Blame = "image"
     fix = f"Repair or reinstall {known.label}."
     is_shown = outcome.result in ("cpu", "wrong") or outcome.detail.startswith("ImportError")
+    is_shown = is_shown or (check == "import" and _would_befall_the_job(outcome, needs))
     if known in usage.without_gpu_code(build, needs):
         fix = f"Install {known.gpu_build}."
     elif signature and signature.blame and _is_telling(signature):
@@ -101,6 +104,13 @@ def _failure(outcome: StepOutcome, build: Build, needs: Needs) -> Finding:
     if blame == "image" and "own_loading" in needs.features:
         return softened(finding, "The job may see to that itself.")
     return finding if is_shown else softened(finding, "The job may not meet that.")
+
+
+def _would_befall_the_job(outcome: StepOutcome, needs: Needs) -> bool:
+    """An import may be slow, or depend on a variable that the job sets before it."""
+    may_be_cured = "sets_variables" in needs.features and "ModuleNotFound" not in outcome.detail
+    is_sure = outcome.step.subject in needs.sure_imports
+    return is_sure and outcome.result != "hang" and not may_be_cured
 
 
 def _is_telling(signature: Signature) -> bool:

@@ -39,17 +39,13 @@ def _run(step: Step) -> None:
 
 
 def _import(dotted: str) -> None:
-    """Do as `from a.b import c` does. A name that does not exist is not the GPU's concern."""
-    name, *parts = dotted.split(".")
+    """Do as `from a.b import c` does."""
+    name, *parts = dotted.rstrip(".*").split(".")
     found = import_module(name)
     for part in parts:
         name += f".{part}"
-        try:
-            found = getattr(found, part) if hasattr(found, part) else import_module(name)
-        except ModuleNotFoundError as error:
-            if error.name and name.startswith(error.name):
-                return
-            raise
+        is_a_name = name == dotted and hasattr(found, part)
+        found = getattr(found, part) if is_a_name else import_module(name)
 
 
 def _jax(_: str) -> None:

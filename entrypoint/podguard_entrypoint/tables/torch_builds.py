@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Mapping, NamedTuple
 
 from .. import versions
@@ -11,6 +12,8 @@ from . import load
 INDEX = "https://download.pytorch.org/whl"
 FAMILY = ("torch", "torchvision", "torchaudio")
 """The packages that are released together, and have to be replaced together."""
+_LAST_TORCHAUDIO = "2.11.0"  # it works with every later torch
+_COMES_WITH_TORCH = re.compile(r"torch(vision|audio)?|(pytorch-)?triton|nvidia-.*|cuda-.*|sympy")
 PLATFORMS = ("linux-x86_64", "linux-aarch64", "windows-x86_64")
 
 
@@ -61,6 +64,32 @@ def lookup(version: str, platform: str, *, conda: bool = False) -> Build | None:
     from_conda = [row for row in rows if conda and row.get("conda")]
     rows = from_conda or [row for row in rows if not row.get("conda")]
     return _build(rows[0], public) if rows else None
+
+
+def family_of(torch: str) -> dict[str, str]:
+    """Return the versions that go with one of torch, in the same variant."""
+    public, plus, variant = torch.partition("+")
+    vision = next(filter(None, (each.torchvision.get(public) for each in releases())), None)
+    if vision is None:
+        return {"torch": torch}
+    audio = min(public, _LAST_TORCHAUDIO, key=versions.parse)
+    if versions.parse(public) < (2, 1):  # their numbers differed until then
+        return {"torch": torch, "torchvision": vision + plus + variant}
+    return {name: each + plus + variant for name, each in zip(FAMILY, (public, vision, audio))}
+
+
+def torch_required_by(name: str, version: str) -> str | None:
+    """Return the one version of torch that a release of torchvision or torchaudio allows."""
+    public = version.partition("+")[0]
+    if name not in FAMILY[1:] or (name, public) == ("torchaudio", _LAST_TORCHAUDIO):
+        return None
+    torches = (torch for release in releases() for torch in release.torchvision)
+    return next((torch for torch in torches if family_of(torch).get(name) == public), None)
+
+
+def comes_with_torch(name: str) -> bool:
+    """Whether a package's version follows from that of torch."""
+    return bool(_COMES_WITH_TORCH.fullmatch(name))
 
 
 def _rows(series: str, platform: str) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from podguard_entrypoint.agent import protocol
 
+from ..records import secrets
 from ..records.attempt import Attempt, Reason
 from ..records.run import Run
 from .injection import LoaderSettings
@@ -30,7 +31,7 @@ def loader_of(run: Run, attempt: Attempt, affordable_seconds: float | None) -> L
 
 
 def job_of(run: Run, attempt: Attempt) -> protocol.JobOrder:
-    spec, task = run.spec, run.spec.task
+    spec, task = run.spec, secrets.without_masks(run.spec.task)
     moved = (a.number for a in run.attempts if a.reason is Reason.REJECTED and a.job_started)
     return protocol.JobOrder(
         run=run.id,
@@ -61,6 +62,7 @@ def plan_of(run: Run, affordable_seconds: float | None) -> protocol.PodSettings:
         collect=spec.results.collect,
         checkpoint_dir=spec.results.checkpoint_dir,
         cache=spec.results.cache,
+        workdir=spec.task.workdir,
         project=protocol.checksum(ascii(spec.project).encode()),
     )
 

@@ -44,6 +44,8 @@ def _problems(job: Job, image: Contents, resolution: Resolution) -> Iterator[Pro
         stock = data.load("packages")["in_pytorch_images"] if is_over_the_image else ()
         own = (name for step in job.steps for name in step.local_packages)
         yield from imports.unprovided(job, {*resolution.packages, *stock, *own})
+    if image.is_plain and job.unread_files:
+        yield Problem(job.unread_files)
     if image.is_plain and not job.needs.torch:
         yield from _cpu_builds(job, resolution)
     yield from models.gated(job, pod_env)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from packaging.utils import canonicalize_name
 
+from podguard_entrypoint.probes.needs import prepares_its_imports
 from podguard_entrypoint.probes.sources import Chance, Import
 
 from .. import data
@@ -36,13 +37,16 @@ def not_on_the_path(job: Job, pod_env: Mapping[str, str]) -> Iterator[Problem]:
     sets_its_path = "PYTHONPATH" in " ".join([*pod_env, *job.task.command]) or any(
         "sys.path" in text for text in code.source.texts.values()
     )
-    if is_installed or sets_its_path or str(code.script).startswith("src/"):
+    if is_installed or sets_its_path or str(code.entry.script).startswith("src/"):
         return
     home = posixpath.dirname(code.script or "")
     for each in code.source.imports:
         beside, under_src = (
             any(map(job.selection.has, (path, f"{path}.py")))
-            for path in (posixpath.join(home, each.name), f"src/{each.name}")
+            for path in (
+                posixpath.join(home, each.name),
+                posixpath.normpath(f"{code.workdir}/src/{each.name}"),
+            )
         )
         if each.is_local and each.chance >= Chance.LIKELY and under_src and not beside:
             yield Problem(
@@ -52,12 +56,12 @@ def not_on_the_path(job: Job, pod_env: Mapping[str, str]) -> Iterator[Problem]:
             return
 
 
-def foreign(job: Job) -> list[Import]:
-    """Return the first likely import of each package that is neither Python's nor the project's."""
+def foreign(job: Job, at_least: Chance = Chance.LIKELY) -> list[Import]:
+    """Return the first import of each package that is neither Python's nor the project's."""
     known = {"", "__main__", *job.selection.stems, *job.selection.links, *sys.stdlib_module_names}
     found: dict[str, Import] = {}
     for each in job.code.source.imports:
-        if each.chance >= Chance.LIKELY and not each.is_local and each.name not in known:
+        if each.chance >= at_least and not each.is_local and each.name not in known:
             found.setdefault(each.name, each)
     return list(found.values())
 
@@ -70,7 +74,8 @@ def package_names(module: str) -> list[str]:
 
 def unprovided(job: Job, packages: Collection[str]) -> Iterator[Problem]:
     """`packages` are all that the pod is known to have."""
-    missing = [each for each in foreign(job) if not _seems_provided(each.name, packages)]
+    sure = () if prepares_its_imports(job.code.source) else foreign(job, Chance.SURE)
+    missing = [each for each in sure if not _seems_provided(each.name, packages)]
     if missing:
         listed = [f"{each.name} ({job.code.place_of(each.path, each.line)})" for each in missing]
         more = f" and {len(listed) - _SHOWN} more" if len(listed) > _SHOWN else ""

@@ -52,7 +52,7 @@ def named_in(job: Job) -> dict[str, str]:
     """Return the names that look like models, each with its place."""
     uses_the_hub = _CLIENTS.search(" ".join([*job.needs.packages, *job.task.command]))
     places: dict[str, str] = {}
-    for place, line in job.likely_lines():
+    for place, line, _ in job.lines():
         for name in _NAME.findall(line):
             is_a_path = _FILE.search(name) or (job.selection.root / name.partition("/")[0]).exists()
             is_a_model = _is_known_as_gated(name) or (uses_the_hub and _ABOUT_A_MODEL.search(line))

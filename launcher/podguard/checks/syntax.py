@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from podguard_entrypoint import versions
-from podguard_entrypoint.probes.sources import Chance
+from podguard_entrypoint.probes.sources import LARGEST_PARSED, Chance
 from podguard_entrypoint.versions import Version
 
 from ..project.job import Job
@@ -42,13 +42,14 @@ def missing_script(job: Job) -> Iterator[Problem]:
             if near
             else "but there is no such file"
         )
-    message = f"The command names {name}, {why}{'.' * (not why.endswith('?'))}"
+    message = f"The command names {name}, {why}{'' if why.endswith('?') else '.'}"
     yield Problem(message, job.code.entry.is_sure and not job.setup_makes_files)
 
 
 def missing_module(job: Job) -> Iterator[Problem]:
     """Point out a `python -m` that names no module of one of the project's own packages."""
-    module, files = job.code.entry.module or "", job.selection.files
+    module, start = job.code.entry.module or "", f"{job.code.workdir}/".removeprefix("./")
+    files = [name.removeprefix(start) for name in job.selection.files if name.startswith(start)]
     path, top = module.replace(".", "/"), module.partition(".")[0]
     own = [
         name.removesuffix(".py")
@@ -67,7 +68,7 @@ def syntax_errors(job: Job, python: str) -> Iterator[Problem]:
     code, pods = job.code, versions.parse(python)
     may_be_patched = bool(job.unknown_installer or code.notebook)
     for path, text in code.source.texts.items():
-        if path and not job.selection.has(code.name_of(path)):
+        if len(text) > LARGEST_PARSED or (path and not job.selection.has(code.name_of(path))):
             continue
         if error := _error_in(Path(path).read_bytes() if path else text):
             place = code.place_of(path, error.lineno or 0)

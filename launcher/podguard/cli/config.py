@@ -1,28 +1,41 @@
-"""Defaults for `run`, from `podguard.toml` or the `[tool.podguard]` table of `pyproject.toml`."""
+"""Settings as the defaults of `run`: from files, or from the arguments of `launch`."""
 
 from __future__ import annotations
 
 import difflib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
 from podguard_entrypoint.errors import UsageError
 
-from ..plumbing import text
 from ..project.placeholders import Each
+from . import settings_files
 
 _TABLES = ("env", "input")
+_FILES = "podguard.settings"
+_MOST_VALUES = 100_000
 
 
-def defaults_for(command: click.Command, known: click.Command) -> dict[str, Any]:
-    """Return what the file says about `command`. Its keys are the options of `known`."""
-    path, table = _find()
-    defaults = as_typed(table, known, f"{path}: ")
-    return {p.name: defaults[p.name] for p in command.params if p.name in defaults}
+def defaults_for(context: click.Context, known: click.Command) -> dict[str, Any]:
+    """Return what the files say about a command. Their keys are the options of `known`.
+
+    A nearer file wins, setting by setting and variable by variable.
+    """
+    defaults: dict[str, Any] = {}
+    context.meta[_FILES] = list(settings_files.found(_options_of(known)))
+    for file in context.meta[_FILES]:
+        typed = as_typed(file.table, known, f"{file.name}: ")
+        if "env" in typed:
+            typed["env"] = [*defaults.get("env", ()), *typed["env"]]
+        defaults |= typed
+    return {p.name: defaults[p.name] for p in context.command.params if p.name in defaults}
+
+
+def files_read(context: click.Context) -> tuple[str, ...]:
+    return tuple(map(str, context.meta.get(_FILES, ())))
 
 
 def is_needed(context: click.Context, arguments: Sequence[str]) -> bool:
@@ -32,8 +45,7 @@ def is_needed(context: click.Context, arguments: Sequence[str]) -> bool:
 
 def as_typed(table: Mapping[str, Any], known: click.Command, place: str = "") -> dict[str, Any]:
     """Check settings, and return them by parameter, as they would come from the command line."""
-    options = {p.opts[-1][2:]: p for p in known.params if isinstance(p, click.Option) and p.envvar}
-    typed = {}
+    options, typed = _options_of(known), {}
     for key, value in table.items():
         option = options.get(key.replace("_", "-"))
         if option is None:
@@ -62,7 +74,8 @@ def overridden_tables(context: click.Context) -> Iterator[str]:
             for values in (context.default_map or {}, context.params)
         )
         if lost := [name for name in in_the_file if name not in given]:
-            yield f"--{option} replaces all that {_find()[0]} gives it, also {', '.join(lost)}."
+            files = " and ".join(each.name for each in context.meta[_FILES] if option in each.table)
+            yield f"--{option} replaces all that {files} gives it, also {', '.join(lost)}."
 
 
 def misspelt_variables(command: click.Command) -> list[str]:
@@ -84,16 +97,8 @@ def misspelt_variables(command: click.Command) -> list[str]:
     ]
 
 
-def _find() -> tuple[Path, dict[str, Any]]:
-    own, shared = Path("podguard.toml"), Path("pyproject.toml")
-    path = own if own.exists() else shared
-    document = text.read_toml(path) if path.exists() else {}
-    tools = document.get("tool")
-    nested = tools.get("podguard") if isinstance(tools, dict) else None
-    table = nested or (document.get("podguard", document) if path == own else {})
-    if not isinstance(table, dict):
-        raise UsageError(f"{path}: podguard's settings must be a table")
-    return path, table
+def _options_of(command: click.Command) -> dict[str, click.Option]:
+    return {p.opts[-1][2:]: p for p in command.params if isinstance(p, click.Option) and p.envvar}
 
 
 def _option_value(option: click.Option, value: Any) -> Any:
@@ -123,7 +128,10 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _as_texts(value: Any) -> list[str]:
-    return [*map(as_text, value if isinstance(value, list | tuple | range) else [value])]
+    values = value if isinstance(value, list | tuple | range) else [value]
+    if values[_MOST_VALUES:]:
+        raise click.BadParameter(f"expected at most {_MOST_VALUES:,} values")
+    return [*map(as_text, values)]
 
 
 def as_text(value: Any) -> str:

@@ -17,7 +17,7 @@ from .run import run
 
 class _SharesRunsDefaults(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        defaults = config.defaults_for(self, run) if config.is_needed(ctx, args) else {}
+        defaults = config.defaults_for(ctx, run) if config.is_needed(ctx, args) else {}
         ctx.default_map = {name: defaults[name] for name in defaults.keys() - {"gpu"}}
         return super().parse_args(ctx, args)
 

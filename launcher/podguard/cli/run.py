@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shlex
 from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
@@ -28,14 +30,25 @@ class TakesCommand(options.WithHeadings):
         split = args.index("--") if "--" in args else len(args)
         ctx.meta[_COMMAND] = tuple(args[split + 1 :])
         if config.is_needed(ctx, args[:split]):
-            ctx.default_map = config.defaults_for(self, self)
+            ctx.default_map = config.defaults_for(ctx, self)
         try:
             return super().parse_args(ctx, args[:split])
         except click.UsageError as error:
             if isinstance(error, click.NoSuchOption) or "extra argument" in error.message:
-                hint = "The script's own arguments go after --."
+                hint = self._right_form(args[:split])
                 raise click.UsageError(f"{error.format_message().rstrip('.')}. {hint}") from None
             raise
+
+    def _right_form(self, words: list[str]) -> str:
+        lenient = {"ignore_unknown_options": True, "allow_extra_args": True}
+        context = click.Context(self, resilient_parsing=True, **lenient)  # type: ignore[arg-type]
+        given, rest, _ = self.make_parser(context).parse_args(list(words))
+        first = given.get("script")
+        if isinstance(first, str) and not os.path.exists(first) and not first.startswith("-"):
+            return (
+                f"A command goes after --, as in: podguard run -- {shlex.join([first, *rest[:1]])}"
+            )
+        return "The script's own arguments go after --."
 
 
 @click.command(cls=TakesCommand, options_metavar="[OPTIONS]")
@@ -52,7 +65,8 @@ def run(context: click.Context, /, dry_run: bool, detach: bool, as_json: bool, *
     """Rent a GPU that can run SCRIPT, prove it, run the job, fetch its results, delete the pod.
 
     ARGS are the script's arguments or, without a script, the command. Each option but --resume
-    and --json is also a PODGUARD_* variable, and a key in podguard.toml or [tool.podguard].
+    and --json is also a PODGUARD_* variable, and a key in podguard.toml, [tool.podguard] or
+    ~/.config/podguard/config.toml.
     """
     store, run_id = Store(), new_id()
     may_take_a_pod = not dry_run and store.has_a_kept_pod()
@@ -79,7 +93,9 @@ def request_of(context: click.Context) -> RunRequest:
     values = {
         name: value for name, value in context.params.items() if name not in _FOR_THE_TERMINAL
     }
-    return RunRequest(**values, arguments=context.meta[_COMMAND])
+    return RunRequest(
+        **values, arguments=context.meta[_COMMAND], settings_files=config.files_read(context)
+    )
 
 
 def given_anew(context: click.Context, also: Container[str] = ()) -> list[str]:

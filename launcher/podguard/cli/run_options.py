@@ -102,7 +102,7 @@ pod_and_job: _Decorator = combined(
         ),
         setting("--registry-auth", "A registry credential stored with the provider.", metavar="ID"),
         setting("--disk", "The size of the pod's disks.  [default: 50 or more]", type=GIGABYTES),
-        setting("--volume", "A network volume, by default at /workspace.", metavar="ID[:PATH]"),
+        setting("--volume", "A network volume, by default at /workspace.", metavar="[ID][:PATH]"),
         setting("--wait", "For a GPU to come into stock.", type=DURATION),
         setting("--max-attempts", "The most pods to try.", type=_COUNT, default=5, metavar="N"),
     ),
@@ -112,6 +112,7 @@ pod_and_job: _Decorator = combined(
         click.option(
             "--resume", metavar="RUN", help="Go on from its checkpoint, with its options."
         ),
+        setting("--workdir", "The project's folder in which setup and the job run.", metavar="DIR"),
         setting("--include", "Upload this, although it is ignored.", multiple=True, metavar="PATH"),
         setting(
             "--input",
@@ -181,7 +182,9 @@ pod_and_job: _Decorator = combined(
     under(
         "Money and time",
         setting("--budget", "The most to spend, over all attempts and jobs.", type=DOLLARS),
-        setting("--timeout", "For the job.", type=TIME_LIMIT, default="24h"),
+        setting(
+            "--timeout", "For the job.  [default: 24h, or none with --budget]", type=TIME_LIMIT
+        ),
         setting(
             "--idle-timeout", "End a job that does nothing at all for so long.", type=TIME_LIMIT
         ),

@@ -15,11 +15,14 @@ from ..planning import gpu_packages, speeds, swaps
 from ..planning.plan import Plan
 from ..planning.ranking import Candidate, Obstacle
 from ..plumbing.units import counted, dollars, size
+from ..project.selection import Stays
+from ..providers.base import DEFAULT_VOLUME_PATH
+from ..records import secrets
 from ..records.spec import Buckets
 from ..resolving.packages import Package, Packages
 from .console import paint, plain, table
 
-_SHOWN = 5
+_SHOWN, _SHOWN_SECRETS = 5, 20
 
 
 def describe(plan: Plan, stream: IO[str]) -> str:
@@ -27,6 +30,7 @@ def describe(plan: Plan, stream: IO[str]) -> str:
     files = len(selection.files) + len(selection.links)
     facts = [
         ("Provider", _provider_line(plan)),
+        ("Settings", ", ".join(reversed(plan.settings_files))),
         ("Pod", spec.takes_from and f"The one that run {spec.takes_from} has kept"),
         ("Resumes", spec.resumes and f"Run {spec.resumes}, from its last whole checkpoint"),
         ("Image", spec.software.image),
@@ -35,11 +39,18 @@ def describe(plan: Plan, stream: IO[str]) -> str:
         ("Python", _python_line(plan)),
         ("Needs", _needs_line(plan)),
         ("Setup", plan.job.setup_command),
+        ("Unjudged", "; ".join(_unjudged(plan)[:3])),
+        ("Workdir", spec.task.workdir != "." and spec.task.workdir),
         ("Command", shlex.join(spec.task.command) + " (the first job's)" * (plan.jobs > 1)),
         ("Jobs", _jobs_line(plan)),
         ("Upload", f"{counted(files, 'file')}, {size(selection.size)}, from {selection.root}"),
-        ("Left out", ", ".join(_left_out(plan)) or None),
+        ("Left out", "; ".join(_left_out(plan)) or None),
         *_bucket_lines(spec.buckets),
+        (
+            "Volume",
+            spec.terms.volume_path != DEFAULT_VOLUME_PATH and f"At {spec.terms.volume_path}",
+        ),
+        ("Limits", _limits_line(plan)),
         ("At most", _worst_case_line(plan) if plan.usable else None),
     ]
     lines = [f"{paint(name.ljust(9), 'bold', stream)} {value}" for name, value in facts if value]
@@ -156,7 +167,12 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "command": list(spec.task.command),
         "jobs": plan.variations and plan.variations.settings(),
         "upload_bytes": plan.job.selection.size,
-        "left_out": [*plan.job.selection.large, *plan.job.selection.secrets],
+        "left_out": sorted(plan.job.selection.left_out),
+        "settings_files": list(plan.settings_files),
+        "unjudged": _unjudged(plan),
+        "gpu_count": spec.terms.gpu_count,
+        "budget_usd": spec.limits.budget,
+        "timeout_seconds": spec.limits.timeout if spec.limits.has_a_timeout else None,
         "inputs": [
             {"path": each.path, "url": each.url, "files": each.files, "bytes": each.size}
             for each in (spec.buckets.inputs if spec.buckets else ())
@@ -216,11 +232,36 @@ def _swap_json(candidate: Candidate) -> dict[str, Any]:
     return {"swap": swap and {"torch": swap.torch, "download_gb": swaps.download_gb(swap)}}
 
 
-def _left_out(plan: Plan) -> list[str]:
-    selection = plan.job.selection
-    largest = sorted(selection.large.items(), key=lambda item: -item[1])[:_SHOWN]
-    secrets = [f"{name} (secret)" for name in selection.secrets[:_SHOWN]]
-    return [*(f"{name} ({size(count)}, ignored)" for name, count in largest), *secrets]
+def _unjudged(plan: Plan) -> list[str]:
+    """Return why the job may install more than was judged. That is no fault of the job's."""
+    return [secrets.masked(gap, plan.job.task.secrets) for gap in plan.resolution.gaps]
+
+
+def _left_out(plan: Plan) -> Iterator[str]:
+    """Name the first of each kind: the largest, and then those near the top."""
+    left_out, large = plan.job.selection.left_out, plan.job.selection.large()
+    in_order = sorted(left_out, key=lambda name: (-large.get(name, 0), name.count("/"), name))
+    for why in Stays:
+        names = [
+            f"{name} ({size(large[name])})" if name in large else name
+            for name in in_order
+            if left_out[name] is why
+        ]
+        most = _SHOWN_SECRETS if why is Stays.SECRET else _SHOWN
+        more = f" and {len(names) - most:,} more" if names[most:] else ""
+        if names:
+            yield f"{', '.join(map(plain, names[:most]))}{more} ({why})"
+
+
+def _limits_line(plan: Plan) -> str:
+    limits, parts = plan.spec.limits, [counted(plan.spec.terms.gpu_count, "GPU")]
+    if limits.has_a_timeout:
+        parts.append(f"--timeout {durations.show(limits.timeout)}")
+    if limits.budget:
+        price = plan.usable[0].offer.price if plan.usable else 0
+        buys = f", which buys about {durations.show(limits.budget / price * 3600)}" if price else ""
+        parts.append(f"--budget {dollars(limits.budget)}{buys}")
+    return "; ".join(parts)
 
 
 def _worst_case_line(plan: Plan) -> str:

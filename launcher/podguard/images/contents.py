@@ -11,6 +11,7 @@ from .. import data
 from .reference import Reference
 from .source import Image
 
+_ONLY_DESCRIBES = re.compile(r"(^|\(nop\) +)(ENV|ARG|LABEL|VOLUME|CMD|ENTRYPOINT) ")
 _ADDS_PACKAGES = re.compile(r"\b(pip3?|uv|conda|mamba|micromamba|poetry|setup\.py|COPY)\b")
 
 
@@ -23,6 +24,13 @@ class Contents:
     """Whether it holds no packages beyond those of a stock PyTorch image."""
     lacks_torch: bool = False
     env: dict[str, str] = field(default_factory=dict)
+    own_folders: tuple[str, ...] = ()
+    """Those in which its build has worked or put files, unless it is a stock image."""
+
+    @property
+    def software_folders(self) -> list[str]:
+        names = ("PATH", "PYTHONPATH", "VIRTUAL_ENV", "LD_LIBRARY_PATH")
+        return [folder for name in names for folder in self.env.get(name, "").split(":") if folder]
 
 
 def contents_of(reference: Reference, image: Image | None) -> Contents:
@@ -40,4 +48,11 @@ def contents_of(reference: Reference, image: Image | None) -> Contents:
     lacks_torch = bool(re.match(known["without_torch"], name))
     is_stock = lacks_torch or bool(re.match(known["with_only_torch"], name))
     is_plain = is_stock or (image is not None and not any(map(_ADDS_PACKAGES.search, history)))
-    return Contents(python, system.get("glibc", ""), is_plain, lacks_torch, env)
+    own = () if is_stock or image is None else _folders_named_in(image)
+    return Contents(python, system.get("glibc", ""), is_plain, lacks_torch, env, own)
+
+
+def _folders_named_in(image: Image) -> tuple[str, ...]:
+    steps = (step for step in image.history if not _ONLY_DESCRIBES.search(step))
+    named = [path for step in steps for path in re.findall(r"(?<![\w./=:-])/[\w./-]+", step)]
+    return tuple(filter(None, dict.fromkeys([image.config.get("WorkingDir") or "", *named])))

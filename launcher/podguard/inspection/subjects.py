@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from podguard_entrypoint import targets
+from podguard_entrypoint.command_line import is_python
 from podguard_entrypoint.errors import UnreadableBinaryError, UsageError
 from podguard_entrypoint.facts import Build, Needs
 from podguard_entrypoint.probes import extensions, programs, pythons, torch_build
@@ -71,7 +72,7 @@ def _from_disk(path: str) -> Build:
         from .wheels import read_wheel
 
         return read_wheel(path)
-    if pythons.is_python(pythons.program_of(path)) and os.path.isfile(pythons.program_of(path)):
+    if is_python(os.path.basename(program := pythons.program_of(path))) and os.path.isfile(program):
         python = pythons.named(os.path.abspath(path))
         return _with_packages(torch_build.read_build(python), python.paths)
     if os.path.isfile(os.path.join(path, "torch", "version.py")):

@@ -6,8 +6,10 @@ import math
 import os
 import shlex
 
+from podguard_entrypoint import command_line
 from podguard_entrypoint.files.tree import is_within
 
+from ..plumbing.units import counted
 from ..project.job import Job
 from ..project.selection import Selection
 from ..records.batch import Variations
@@ -31,6 +33,12 @@ def cautions_for(
         cautions.append(
             f"{spec.terms.gpu_count} GPUs are rented for one process. To use them all: "
             f"podguard run -- torchrun --nproc-per-node {spec.terms.gpu_count} SCRIPT"
+        )
+    processes = command_line.parse(job.task.command).processes or 0
+    if processes > spec.terms.gpu_count:
+        cautions.append(
+            f"The command starts {processes} processes, and the pod has "
+            f"{counted(spec.terms.gpu_count, 'GPU')}. Add --gpu-count {processes}, or start fewer."
         )
     cautions += [
         _off_the_volume(path, str(job.selection.root))

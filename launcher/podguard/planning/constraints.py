@@ -84,7 +84,7 @@ def constraints_of(run: Run, endpoint: Endpoint, others: Sequence[Attempt] = ())
         software=software_of(run, others),
         terms=replace(spec.terms, spot=spec.terms.spot and not gives_up),
         endpoint=endpoint,
-        seconds=limits.boot_timeout + limits.timeout,
+        seconds=limits.boot_timeout + limits.planned_time,
         dollars_left=math.inf if run.budget is None else run.budget - run.cost(0),
         min_cuda=max((_floor_after(a) for a in attempts if a.blame == "driver"), default=()),
         unfit_archs=frozenset(filter(None, (_arch(a) for a in attempts if a.blame == "gpu"))),

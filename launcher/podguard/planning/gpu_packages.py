@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from podguard_entrypoint import targets, versions
+from podguard_entrypoint import command_line, targets, versions
+from podguard_entrypoint.probes.sources import Chance
 from podguard_entrypoint.tables import cuda, gpus
 from podguard_entrypoint.tables import packages as known_packages
 from podguard_entrypoint.versions import Version
@@ -37,26 +38,24 @@ def driver_floor(packages: Packages) -> Version:
 
 def card_needs(job: Job, packages: Packages) -> Iterator[CardNeed]:
     yield from _needs_of_packages(job, packages)
-    known, lines = data.load("packages"), list(job.likely_lines())
-    whole = "\n".join(line for _, line in lines)
-    for name, need in known["card_features"].items():
-        if re.search(need["words"], whole) and not re.search(need["unless"], whole):
-            place, line = next(
-                (p, n) for p, n in [*lines, ("", whole)] if re.search(need["words"], n)
-            )
-            is_one_choice = re.search(
-                r"\b(if|else|fp16|fp32|float16|float32)\b(?!\W*[Ff]alse)", line
-            )
-            yield CardNeed(need["arch"], f"{name} ({place})" if place else name, not is_one_choice)
+    lines = list(job.lines(Chance.MAYBE))
+    for name, need in data.load("packages")["card_features"].items():
+        words, unless = re.compile(need["words"]), re.compile(need["unless"])
+        likely = (each for each in lines if each[2] >= Chance[need["counts_from"]])
+        place = next((place for place, line, _ in likely if words.search(line)), None)
+        if place and not any(unless.search(line) for _, line, _ in lines):
+            yield CardNeed(need["arch"], f"{name} ({place})", is_used=False)
 
 
 def _needs_of_packages(job: Job, packages: Packages) -> Iterator[CardNeed]:
-    used = {*job.needs.packages, *job.task.command[:1]}
+    """A package is certain to be used if it is the command, or is imported in any case."""
+    imported = (each.name for each in job.code.source.imports if each.chance is Chance.SURE)
+    used = {*map(str.lower, imported), command_line.parse(job.task.command).program}
     listed = {known_packages.named(name).name: each.version for name, each in packages.items()}
     for known in known_packages.known():
         version = listed.get(known.name)
         applies = not version or versions.satisfies(version, known.oldest_card_in)
-        if known.oldest_card and applies and (known.name in listed or known.name in used):
+        if known.oldest_card and applies and known.name in {*listed, *used, *job.needs.packages}:
             yield CardNeed(known.oldest_card, known.label, known.name in used)
     for name in filter(_cuda_of, packages):
         archs = {model.arch for model in gpus.models() if not targets.is_amd(model.arch)}

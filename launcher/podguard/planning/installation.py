@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Iterable
+from importlib import metadata
 from typing import Any
 
-from podguard_entrypoint.agent.protocol import Install
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from podguard_entrypoint.agent.protocol import ALL_PACKAGES, Install
 from podguard_entrypoint.facts import Build
 from podguard_entrypoint.tables import torch_builds
 
@@ -15,7 +20,6 @@ from ..project.job import Job
 from ..records.attempt import Attempt
 from ..records.run import Run
 from ..records.spec import ExpectedSoftware
-from ..resolving import torch_family
 from ..resolving.compiling import index_options
 from ..resolving.packages import Resolution
 from . import swaps
@@ -35,7 +39,7 @@ def planned(
         name: package.version
         for name, package in resolution.planned.items()
         if package.version and package.is_from_an_index and not package.is_the_images
-        if not (is_open and torch_family.comes_with_torch(name))
+        if not (is_open and torch_builds.comes_with_torch(name))
     }
     listed = {*resolution.planned, *(line.name or "" for line in setup.step.requirements)}
     with_wheels = {name for name, package in resolution.planned.items() if package.wheel}
@@ -44,19 +48,31 @@ def planned(
         spare = spare or setup.preferred_python
     return Install(
         arguments=[*setup.arguments, *(index_options(setup.step) if setup.arguments else ())],
+        uv=_uv_for(job),
         without_uv=setup.command,
         has_own_index=setup.step.index_url is not None,
         has_own_sources="sources" in setup.step.uv,
         without_the_project=setup.without_the_project,
-        lock=["--frozen", "--project", lock.folder, *lock.arguments] if lock else None,
+        lock=[
+            "--frozen",
+            "--project",
+            os.path.relpath(lock.folder, job.task.workdir),
+            *lock.arguments,
+        ]
+        if lock
+        else None,
         python=resolution.python or None,
         spare_python=spare or None,
         instead_of_the_images=taken_from_the_image(job),
         judged=judged,
+        logins=setup.step.logins,
         keeps_torch=not resolution.python and _is_the_same(software.build, image.build),
         built_with_torch=sorted(
-            (listed - with_wheels) & {*data.load("packages")["built_with_torch"]}
+            ((listed - with_wheels) & {*data.load("packages")["built_with_torch"]})
+            | {name or ALL_PACKAGES for name in setup.step.built_with_torch}
         ),
+        build_tools=[tool for each in setup.step.built_with_torch.values() for tool in each],
+        imported=sorted({each.name for each in job.code.source.imports if not each.is_local}),
         is_optional=setup.is_optional,
     )._asdict()
 
@@ -72,7 +88,7 @@ def for_attempt(run: Run, earlier: Iterable[Attempt], swap: Build | None) -> dic
         return order
     public, _, variant = str(swap.torch).partition("+")
     is_on_the_index = swaps.is_on_the_index(swap, run.spec.software.torch_choice)
-    family = torch_family.of(public if is_on_the_index else str(swap.torch))
+    family = torch_builds.family_of(public if is_on_the_index else str(swap.torch))
     torch, *companions = (f"{name}=={version}" for name, version in family.items())
     links = (
         [] if is_on_the_index else [f"{torch_builds.INDEX}/{variant}/{name}/" for name in family]
@@ -87,8 +103,19 @@ def for_attempt(run: Run, earlier: Iterable[Attempt], swap: Build | None) -> dic
     }
 
 
+def _uv_for(job: Job) -> str:
+    """Return the requirement for the uv that has made the plan, unless the project forbids it."""
+    ours = metadata.version("uv")
+    required = str(job.steps[0].uv.get("required-version", ""))
+    with contextlib.suppress(InvalidSpecifier):
+        allowed = SpecifierSet(f"=={required}" if required[:1].isdigit() else required)
+        if ours not in allowed:
+            return f"uv{allowed}"
+    return f"uv=={ours}"
+
+
 def _without_torch(versions: dict[str, str] | None) -> dict[str, str]:
-    return {n: v for n, v in (versions or {}).items() if not torch_family.comes_with_torch(n)}
+    return {n: v for n, v in (versions or {}).items() if not torch_builds.comes_with_torch(n)}
 
 
 def _is_the_same(locked: Build, images: Build) -> bool:

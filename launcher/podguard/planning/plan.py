@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.tree import is_within
 
 from .. import providers
 from ..buckets import access
-from ..checks import before_renting
+from ..checks import arguments, before_renting
 from ..images import facts as images
 from ..project.fingerprints import fingerprints_of, with_what_depends_on_them
 from ..project.job import Job
 from ..providers.base import Terms
 from ..providers.registration import Endpoint
+from ..records import secrets
 from ..records.batch import Variations
 from ..records.run import Run
 from ..records.spec import Buckets, GpuFilter, Invocation, Limits, ResultOptions, Spec
@@ -30,6 +34,7 @@ from .software import expected_software, with_torch_choice
 from .sources import sources_of
 
 _UNPACKED_OVER_DOWNLOAD = 2.5
+_OTHER_VOLUME_PATH = "/volume"
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ class PlanInput:
     warnings: Sequence[str] = ()
     variations: Variations | None = None
     """For a batch. The rest is its first job's."""
+    settings_files: tuple[str, ...] = ()
+    names_the_volumes_path: bool = False
 
 
 @dataclass
@@ -67,6 +74,7 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     resolution: Resolution = field(default_factory=Resolution)
     variations: Variations | None = None
+    settings_files: tuple[str, ...] = ()
 
     @property
     def usable(self) -> list[ranking.Candidate]:
@@ -102,17 +110,20 @@ def make_plan(asked: PlanInput, store: Store) -> Plan:
     warnings = [*admitted.notes, *asked.warnings, *asked.job.warnings, *image.warnings]
     if asked.buckets:
         buckets.refuse_out_of_reach(asked.buckets.keys, (endpoint, *others))
-        warnings += buckets.cautions(asked.buckets.keys, asked.limits.timeout)
+        warnings += buckets.cautions(asked.buckets.keys, asked.limits.planned_time)
     if image.private and not terms.registry_auth and not is_local:
         raise UsageError(
             f"{asked.image} needs a login, and podguard never uploads yours; store one with "
             f"{admitted.first.title} and pass its id to --registry-auth"
         )
-    terms = replace(terms, disk_gb=_disk(asked, image, warnings))
+    terms = replace(
+        terms, disk_gb=_disk(asked, image, warnings), volume_path=_volume_path(asked, image)
+    )
     job = asked.job
     resolution = resolve_for(job, image, may_swap_torch=asked.may_swap_torch)
     warnings += before_renting.check(job, image.contents, resolution, force=asked.force)
-    warnings += [f"Not all that the job installs is judged: {gap}." for gap in resolution.gaps[:3]]
+    warnings += resolution.troubles[:3]
+    warnings += arguments.left_at_home(job, _made_in_the_pod(asked, terms))
     software = expected_software(image, job, resolution, force=asked.force)
     software = replace(software, download_gb=software.download_gb + _fetched_gb(asked))
     task = replace(job.task, install=installation.planned(job, image, resolution, software))
@@ -128,7 +139,7 @@ def make_plan(asked: PlanInput, store: Store) -> Plan:
         software,
         task,
         asked.results,
-        asked.limits,
+        _with_a_limit(asked.limits) if is_local else asked.limits,
         asked.schedule,
         tuple(others),
         asked.name,
@@ -157,6 +168,7 @@ def make_plan(asked: PlanInput, store: Store) -> Plan:
     warnings += [admission.left_out(*failure) for failure in market.failures.items()]
     titles = {endpoint: provider.title for endpoint, provider in admitted.providers.items()}
     result = Plan(spec, asked.job, titles, market.candidates, None, warnings, resolution)
+    result.settings_files = asked.settings_files
     if asked.variations:
         result.variations = with_what_depends_on_them(asked.variations, job, task)
     if result.usable:
@@ -168,7 +180,43 @@ def make_plan(asked: PlanInput, store: Store) -> Plan:
         result.why_nothing = nothing_to_rent.explain(
             market.candidates, spec.gpu_filter, constraints[0]
         )
-    return result
+    return _with_masks(result)
+
+
+def _with_masks(plan: Plan) -> Plan:
+    hidden = partial(secrets.masked, secrets=plan.spec.task.secrets)
+    if plan.variations:
+        plan.variations = replace(
+            plan.variations, arguments=tuple(map(hidden, plan.variations.arguments))
+        )
+    plan.warnings = [*map(hidden, plan.warnings)]
+    plan.spec = replace(plan.spec, task=secrets.with_masks(plan.spec.task))
+    return plan
+
+
+def _with_a_limit(limits: Limits) -> Limits:
+    """A budget never ends a pod that costs nothing."""
+    return replace(limits, timeout=limits.planned_time)
+
+
+def _made_in_the_pod(asked: PlanInput, terms: Terms) -> list[str]:
+    results, inputs = asked.results, asked.buckets.inputs if asked.buckets else ()
+    paths = (results.checkpoint_dir, *results.cache, *results.collect, *(i.path for i in inputs))
+    return [os.path.normpath(path) for path in (*paths, terms.volume_path) if path]
+
+
+def _volume_path(asked: PlanInput, image: images.ImageFacts) -> str:
+    """Return where to mount the volume, so that it hides none of the image's own files.
+
+    A user who counts on the usual place keeps it, unless the image's programs lie there.
+    """
+    usual, contents, task = asked.terms.volume_path, image.contents, asked.job.task
+    texts = (*task.command, *task.env.values(), task.setup, *asked.results.collect)
+    texts += (asked.results.checkpoint_dir, *asked.results.cache)
+    is_counted_on = asked.terms.volume or any(usual in text for text in texts if text)
+    hidden = (*contents.software_folders, *(() if is_counted_on else contents.own_folders))
+    is_in_the_way = any(is_within(folder, usual) for folder in hidden)
+    return _OTHER_VOLUME_PATH if is_in_the_way and not asked.names_the_volumes_path else usual
 
 
 def _disk(asked: PlanInput, image: images.ImageFacts, warnings: list[str]) -> int:

@@ -205,7 +205,8 @@ def _judge(gpu: Gpu, build: Build, software: ExpectedSoftware) -> tuple[str, tup
 def _unmet_needs(gpu: Gpu, software: ExpectedSoftware) -> Iterator[Finding]:
     for need in () if targets.is_amd(gpu.arch) else software.card_needs:
         if targets.capability(gpu.arch) < targets.capability(need.arch):
-            message = f"{need.of} needs {need.arch} or later, and this is the {gpu}."
+            verb = "needs" if need.is_used else "may need"
+            message = f"{need.of} {verb} {need.arch} or later, and this is the {gpu}."
             yield Finding(_CARD, "fail" if need.is_used else "warn", message, blame="gpu")
 
 

@@ -59,7 +59,7 @@ def _has_no_index(job: Job) -> bool:
 
 def _repositories(job: Job) -> Iterator[DownloadSource]:
     yield from (DownloadSource("model", names=[name]) for name in models.named_in(job))
-    for _, line in job.likely_lines():
+    for _, line, _ in job.lines():
         for function, name in _FROM_THE_HUB.findall(line):
             is_data = function == "load_dataset"
             is_local = (job.selection.root / name.partition("/")[0]).exists()

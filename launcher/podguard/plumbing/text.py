@@ -10,7 +10,7 @@ import json
 import re
 import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +76,12 @@ def read_toml(path: Path) -> dict[str, Any]:
     return parse_toml(read(path), str(path))
 
 
-def parse_toml(content: str, name: str) -> dict[str, Any]:
+def parse_toml(
+    content: str, name: str, parse_float: Callable[[str], Any] = float
+) -> dict[str, Any]:
     try:
         if not re.search(_LONG_KEY, content):
-            document = tomllib.loads(content)
+            document = tomllib.loads(content, parse_float=parse_float)
             if _depth(document) <= MAX_DEPTH:
                 return document
     except ValueError as error:

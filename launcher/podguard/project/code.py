@@ -7,24 +7,27 @@ import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
+from podguard_entrypoint.command_line import CommandLine
 from podguard_entrypoint.probes.command import Command
 from podguard_entrypoint.probes.sources import JobSource, read_source
 
 from . import notebooks
-from .entry import CommandEntry
 from .notebooks import Notebook
 
 
 @dataclass(frozen=True)
 class Code:
     root: Path
-    entry: CommandEntry
+    workdir: str
+    entry: CommandLine
     source: JobSource
     notebook: Notebook | None = None
 
     @property
     def script(self) -> str | None:
-        return self.entry.script and posixpath.normpath(self.entry.script)
+        """Its name in the project, or its absolute path."""
+        script = self.entry.script
+        return script and posixpath.normpath(posixpath.join(self.workdir, script))
 
     def name_of(self, path: str) -> str:
         """Return the name in the project of one of the source's paths."""
@@ -37,12 +40,12 @@ class Code:
         return f"{self.name_of(path)}, {in_cell or f'line {line}'}" if line else self.name_of(path)
 
 
-def read_code(entry: CommandEntry, root: Path) -> Code:
-    script = entry.script or ""
-    if script.endswith(".ipynb") and (root / script).is_file():
-        notebook = notebooks.read(script, root / script)
-        source = read_source(Command(code=notebook.code), str((root / script).parent))
-        return Code(root, entry, source, notebook)
+def read_code(entry: CommandLine, root: Path, workdir: str) -> Code:
+    script, folder = entry.script or "", root / workdir
+    if script.endswith(".ipynb") and (folder / script).is_file():
+        notebook = notebooks.read(script, folder / script)
+        source = read_source(Command(code=notebook.code), str((folder / script).parent))
+        return Code(root, workdir, entry, source, notebook)
     is_ours = script.endswith(".py") and not os.path.isabs(script)
     command = Command(script=script if is_ours else None, module=entry.module, code=entry.code)
-    return Code(root, entry, read_source(command, str(root)))
+    return Code(root, workdir, entry, read_source(command, str(folder)))

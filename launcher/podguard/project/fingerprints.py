@@ -12,13 +12,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from podguard_entrypoint import command_line
 from podguard_entrypoint.agent.protocol import Fingerprints
-from podguard_entrypoint.files.tree import is_within
 
 from ..records.batch import Variations
 from ..records.spec import Task
 from . import placeholders
-from .entry import entry_of
 from .job import Job
 
 _FOR_BUILDS = re.compile(
@@ -58,7 +57,7 @@ def fingerprints_of(
     asked = {key: task.install.get(key) for key in ("arguments", "lock", "without_uv", "python")}
     if asked["python"]:
         asked["from_the_image"] = task.install["instead_of_the_images"]
-    of_setup = (asked, task.setup, task.python, may_swap_torch)
+    of_setup = (asked, task.setup, task.python, task.workdir, may_swap_torch)
     made_here = {n: text for n, text in job.selection.generated.items() if not n.endswith(".ipynb")}
     setup = _digest(of_setup, made_here, fetched, inputs.contents(), inputs.variables())
     inputs.follow(" ".join((task.command[0], *task.require)))
@@ -78,7 +77,7 @@ def with_what_depends_on_them(variations: Variations, job: Job, task: Task) -> V
     def program(settings: dict[str, str]) -> object:
         arguments = [placeholders.fill(word, settings) for word in variations.arguments]
         command = (*variations.start_of(task.command), *arguments)
-        return command[0], entry_of(command)
+        return command[0], command_line.parse(command).entry
 
     first = {name: values[0] for name, values in variations.values.items()}
     of_setup = names_in(_inputs_of_setup(job, task).variables())
@@ -129,11 +128,12 @@ class _Inputs:
     def follow(self, text: str, folder: str = "") -> None:
         """Add the files and folders that commands name, but not a package installed as editable."""
         self._texts.append(text)
+        bases = (self._job.task.workdir, folder or self._job.task.workdir)
         for line in _COMMENT.sub("", text).split("\n"):
             copies_it = re.search(r"install|build|pip|^\s*\.(\[|\s*$)", line)
             quoted = (("", word) for word in _QUOTED.findall(line))
             for option, word in (*_WORD.findall(line), *quoted):
-                places = {posixpath.normpath(posixpath.join(base, word)) for base in ("", folder)}
+                places = {posixpath.normpath(posixpath.join(base, word)) for base in bases}
                 for name in places if not option and (copies_it or word != ".") else ():
                     self._add_place(name)
 
@@ -169,19 +169,13 @@ class _Inputs:
             self.follow(self._text(name), posixpath.dirname(name))
 
     def _add_place(self, name: str) -> None:
-        selection, name = self._job.selection, self._behind_links(name)
+        selection, name = self._job.selection, self._job.selection.behind_links(name)
         if "*" in name or "?" in name:
             self.add(fnmatch.filter(selection.stamps, name) if name.strip("*?") else ())
         elif name in selection.stamps:
             self.add([name])
         else:
             self.add_folder(name)
-
-    def _behind_links(self, name: str) -> str:
-        root, links = self._job.selection.root, self._job.selection.links
-        if not any(is_within(name, link) for link in links):
-            return name
-        return os.path.relpath(os.path.realpath(root / name), root)
 
     def add_folder(self, name: str) -> None:
         if not name.startswith(("/", "..")) and os.path.isdir(self._job.selection.root / name):

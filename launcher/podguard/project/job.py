@@ -8,23 +8,23 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from podguard_entrypoint import command_line
+from podguard_entrypoint.command_line import CommandLine
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import Needs
 from podguard_entrypoint.probes.needs import needs_of
 from podguard_entrypoint.probes.sources import Chance
 
-from ..plumbing import text
 from ..providers import keys
+from ..records import secrets
 from ..records.spec import Task
 from ..requirements import shell
 from ..requirements.steps import InstallStep
-from . import git_version, notebooks, setup, variables
+from . import commands, git_version, notebooks, setup, variables
 from .code import Code, read_code
-from .entry import CommandEntry, entry_of
-from .selection import Selection, select
+from .selection import Selection, Stays, select
 from .setup import Lock, Setup
 
-_NOTEBOOK_COPY = ".podguard-notebook.ipynb"
 _LAUNCHERS = re.compile(r"torchrun|torch\.distributed|accelerate|deepspeed|mpirun|\.sh\b")
 
 
@@ -36,6 +36,7 @@ class JobOptions:
     """Those of the other jobs of a batch."""
     folder: Path = Path()
     """Where the relative paths begin."""
+    workdir: str | None = None
     include: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
     env_files: tuple[str, ...] = ()
@@ -61,15 +62,19 @@ class Job:
     """The user's own setup, and the lines with which a notebook installs packages."""
     needs: Needs
     warnings: tuple[str, ...]
+    own_commands: tuple[str, ...] = ()
+    """Those of --setup and --after-setup."""
     other_commands: tuple[tuple[str, ...], ...] = ()
     """Those of the other jobs of a batch."""
+    unread_files: str | None = None
+    """A warning, for an image that was not made for the job."""
 
     def with_each_script(self) -> Iterator[Job]:
         """Yield the job, and one for each other script or module that its batch runs."""
         yield self
-        entries = dict.fromkeys(map(entry_of, self.other_commands))
-        entries.pop(entry_of(self.task.command), None)
-        yield from (replace(self, code=read_code(entry, self.code.root)) for entry in entries)
+        code, entries = self.code, (command_line.parse(each).entry for each in self.other_commands)
+        for entry in dict.fromkeys(entries).keys() - {command_line.parse(self.task.command).entry}:
+            yield replace(self, code=read_code(entry, code.root, code.workdir))
 
     @property
     def steps(self) -> list[InstallStep]:
@@ -90,84 +95,90 @@ class Job:
     def setup_makes_files(self) -> bool:
         return any(script.makes_files for script in self.scripts)
 
+    def setup_may_make(self, path: str) -> bool:
+        return bool(self.unknown_installer) or os.path.basename(path) in (self.task.setup or "")
+
     @property
     def setup_command(self) -> str | None:
-        commands = (self.setup.command if self.setup else None, self.task.setup)
-        return " && ".join(filter(None, commands)) or None
+        """All of the setup as one line, to be shown."""
+        parts = (self.setup.command if self.setup else "", *self.own_commands)
+        return secrets.masked(" && ".join(filter(None, parts)), self.task.secrets) or None
 
     @property
     def is_one_process(self) -> bool:
         has_launcher = _LAUNCHERS.search(" ".join(self.task.command))
         return not has_launcher and "multi_gpu" not in self.needs.features
 
-    def likely_lines(self) -> Iterator[tuple[str, str]]:
-        """Yield the command, and each line of code in the files likely to run, with its place."""
+    def lines(self, at_least: Chance = Chance.LIKELY) -> Iterator[tuple[str, str, Chance]]:
+        """Yield the command and each line of code that may run, with its place and chance."""
         for command in (self.task.command, *self.other_commands):
-            yield "The command", " ".join(command)
-        for path, content in self.code.source.texts.items():
-            if self.code.source.chances[path] >= Chance.LIKELY:
-                name = self.code.name_of(path)
-                for number, line in enumerate(content.split("\n"), 1):
-                    if not line.lstrip().startswith("#"):
-                        place = (
-                            f"{name}, line {number}" if path else self.code.place_of(path, number)
-                        )
-                        yield place, line
+            yield "The command", " ".join(command), Chance.SURE
+        names = {path: self.code.name_of(path) for path in self.code.source.texts}
+        for path, number, line, chance in self.code.source.lines(at_least):
+            place = f"{names[path]}, line {number}" if path else self.code.place_of(path, number)
+            yield place, line, chance
 
 
 def assemble(
     options: JobOptions,
-    never_upload: Sequence[Path],
+    never_upload: Mapping[Path, Stays],
     checked_in: Callable[[Path], Mapping[str, str]] = lambda _: {},
 ) -> Job:
     """Return the job: its files, command, variables and setup.
 
     `checked_in` returns the stamps of a project's files that an earlier run has uploaded.
     """
-    root, script = _locate(options)
+    place = commands.locate(options.folder, options.script, options.workdir)
+    root, workdir, script = place
     checked = checked_in(root)
     includes = [*options.include, *([str(root / script)] if script else [])]
     env_files = [options.folder / name for name in options.env_files]
-    never = [*never_upload, *env_files, *_among(options.fetched, root)]
+    never = dict.fromkeys(_among(options.fetched, root), Stays.REPLACED)
+    never |= {**never_upload, **dict.fromkeys(env_files, Stays.SECRET)}
     selection = select(root, includes, never, options.folder, checked)
-    interpreter = _interpreter(selection, script)
-    command = (*interpreter, *options.arguments)
+    start = commands.start_of(selection, place, options.arguments)
+    command = (*start, *options.arguments)
     env = variables.gather(env_files, options.env)
-    own = _own_setup(options)
-    texts = (*command, *options.resume_args, own or "", options.smoke or "")
+    own = tuple(each for each in (options.setup, options.after_setup) if each and each.strip())
+    texts = (*command, *options.resume_args, *own, options.smoke or "")
+    for each in texts:
+        variables.check_length("an argument or command", each)
     warnings = [*selection.warnings, *_withhold_keys(selection, checked, env, script, texts)]
-    code = read_code(CommandEntry(script, is_sure=True) if script else entry_of(command), root)
+    call = command_line.parse(command)
+    entry = (
+        CommandLine(script=place.from_the_workdir(script), is_sure=True) if script else call.entry
+    )
+    code = read_code(entry, root, workdir)
     needs = needs_of(code.source) if code.source.texts else Needs()
     chosen = _chosen_setup(options, selection, env, code, needs)
     scripts = _scripts(options, selection, env, code)
+    unread = None
     if chosen:
         warnings += chosen.notes
-    elif options.setup is None and (ignored := setup.ignored_files(selection)):
-        warnings.append(
-            f"{ignored[0]} is ignored, so it is not installed. Add --include {ignored[0]}."
-        )
-    elif options.setup is None and (unread := setup.unread_files(selection)):
-        warnings.append(
-            f"Nothing is installed: podguard does not read {', '.join(unread[:3])} by itself. "
-            "Use --setup to install what the job needs."
-        )
+        chosen = chosen if chosen.command else None
+    elif not own and options.setup is None:
+        warnings += filter(None, [setup.ignored_file(selection, workdir)])
+        unread = setup.unread_files(selection, workdir)
     if keys.is_among(selection.generated.values()):
         raise UsageError("a file that is needed holds your account key, which must not enter a pod")
     task = Task(
         command=command,
         env=env,
-        setup=own,
+        setup=_in_turn(own),
         python=options.python,
         require=options.require,
         smoke=options.smoke,
         resume_args=options.resume_args,
-        runs_images_torch=command[0] in ("python", "python3", "torchrun")
+        workdir=workdir,
+        secrets=secrets.among(env, options.env, root),
+        runs_images_torch=call.program in ("python", "python3", "torchrun")
+        and not call.variables
         and needs.torch
         and not (needs.only_assumes_torch and needs.imports)
         and not (chosen or own or options.python or options.may_swap_torch),
     )
-    others = tuple(dict.fromkeys((*interpreter, *each) for each in options.other_arguments))
-    return Job(task, selection, code, chosen, scripts, needs, tuple(warnings), others)
+    others = tuple(dict.fromkeys((*start, *each) for each in options.other_arguments))
+    return Job(task, selection, code, chosen, scripts, needs, tuple(warnings), own, others, unread)
 
 
 def _among(names: Collection[str], root: Path) -> list[Path]:
@@ -177,11 +188,10 @@ def _among(names: Collection[str], root: Path) -> list[Path]:
     return [path for path in paths if path.is_file() and not path.is_symlink()]
 
 
-def _own_setup(options: JobOptions) -> str | None:
-    commands = [each for each in (options.setup, options.after_setup) if each and each.strip()]
-    if len(commands) > 1:  # in brackets, so that neither's `;` or comment reaches the other
-        return " && ".join(f"({command}\n)" for command in commands)
-    return commands[0] if commands else None
+def _in_turn(lines: Sequence[str]) -> str | None:
+    if len(lines) > 1:  # in brackets, so that neither's `;` or comment reaches the other
+        return " && ".join(f"({line}\n)" for line in lines)
+    return lines[0] if lines else None
 
 
 def _chosen_setup(
@@ -195,7 +205,7 @@ def _chosen_setup(
     if options.setup is None:
         is_left_to_uv = options.script is None and options.arguments[0] == "uv"
         script = None if is_left_to_uv else code.script
-        chooser = setup.Chooser(selection, env, options.extras, needs.packages)
+        chooser = setup.Chooser(selection, code.workdir, env, options.extras, needs.packages)
         chosen = chooser.default(script, is_named=options.script is not None)
     if code.notebook:
         return setup.with_packages(chosen, notebooks.RUNNER, str(code.script))
@@ -205,54 +215,20 @@ def _chosen_setup(
 def _scripts(
     options: JobOptions, selection: Selection, env: dict[str, str], code: Code
 ) -> tuple[shell.Script, ...]:
-    commands = {
+    lines = {
         "--setup": options.setup,
         "--after-setup": options.after_setup,
         str(code.script): code.notebook and code.notebook.installs,
     }
-    scripts = [shell.read(c, place, selection.root, env) for place, c in commands.items() if c]
+    scripts = [
+        shell.read(line, place, selection.root, code.workdir, env)
+        for place, line in lines.items()
+        if line
+    ]
     for reader in (reader for script in scripts for reader in script.readers):
         git_version.provide(reader.projects, selection)
         reader.step.may_work_anyway |= any(script.unknown for script in scripts)
     return tuple(scripts)
-
-
-def _locate(options: JobOptions) -> tuple[Path, str | None]:
-    """Return the project's folder, and the script's path in it.
-
-    The project is the folder of the request or, for a script outside it, the script's own.
-    """
-    here = options.folder.resolve()
-    if options.script is None:
-        if not options.arguments:
-            raise UsageError("name a script to run, or give a command after --")
-        return here, None
-    script = options.folder / options.script
-    if not script.is_file():
-        hint = "it is a folder" if script.is_dir() else "no such file (a command goes after --)"
-        raise UsageError(f"{options.script}: {hint}")
-    script = script.parent.resolve() / script.name
-    root = here if script.is_relative_to(here) else script.parent
-    return root, script.relative_to(root).as_posix()
-
-
-def _interpreter(selection: Selection, script: str | None) -> tuple[str, ...]:
-    if script is None:
-        return ()
-    name = f"./{script}" if script.startswith("-") else script
-    if script.endswith(".py"):
-        return "python", name
-    if script.endswith(".ipynb"):  # papermill reads only plain UTF-8, so it gets a copy
-        path = selection.root / script
-        selection.generated[_NOTEBOOK_COPY] = text.read(path, limit=notebooks.MAX_BYTES)
-        return notebooks.command(script, _NOTEBOOK_COPY)
-    if os.access(selection.root / script, os.X_OK):
-        return (f"./{script}",)
-    if script.endswith((".sh", ".bash")):
-        return "bash", name
-    raise UsageError(
-        f"{script} is not a .py, .ipynb or .sh file, nor executable; give a command after --"
-    )
 
 
 def _withhold_keys(
@@ -270,8 +246,7 @@ def _withhold_keys(
         raise UsageError("the script or command holds your account key, which must not enter a pod")
     names = [name for name, value in env.items() if any(key in value for key in known)]
     for name in files:
-        selection.size -= os.path.getsize(selection.files.pop(name))
-        del selection.stamps[name]
+        selection.withhold(name)
     for name in names:
         del env[name]
     return [f"{name} holds your account key, so it stays at home." for name in (*files, *names)]

@@ -2,40 +2,44 @@
 
 from __future__ import annotations
 
-import errno
 import glob
 import itertools
 import os
-import re
+import posixpath
 import stat
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 
 from podguard_entrypoint.agent.places import is_environment
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import NOTHING
+from podguard_entrypoint.tables import load
 
 from ..plumbing.text import MAX_DEPTH
-from .ignores import Ignores
+from . import credentials
+from .listing import GitListing, listing_of
 
 MAX_BYTES = 5 * 10**9
 MAX_FILES = 100_000
-_OF_TOOLS = frozenset(
-    {"__pycache__", ".cache", ".git", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".triton"}
-    | {".ipynb_checkpoints", "node_modules"}
-)
-_LEADS_OUT = "The link {} leads out of the project; see --include."
+_NOT_WORTH_A_WORD = (".git", "__pycache__")
 _COARSEST_TICK = 3
 _LARGE = 10 * 10**6
 _ENOUGH_TO_ESTIMATE = 20_000
-_SECRET_NAMES = re.compile(
-    r"\.env(rc|\.(?!example$|sample$|template$).+)?|.+\.env|id_(rsa|dsa|ecdsa|ed25519)"
-    r"|\.(netrc|pypirc|git-credentials|ssh|aws|gnupg|kube|runpod)|.+\.(p12|pfx|ppk)"
-)
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)+[\w+/:, -]{20}")
+
+
+class Stays(StrEnum):
+    """Why something stays at home, the most telling first."""
+
+    SECRET = "secret"
+    LEADS_OUT = "link out of the project"
+    IGNORED = "ignored"
+    SOFTWARE = "installed software"
+    RESULTS = "results"
+    REPLACED = "replaced by --input"
 
 
 @dataclass
@@ -43,18 +47,29 @@ class Selection:
     root: Path
     files: dict[str, str] = field(default_factory=dict)
     """By their names in the pod. Empty folders are among them."""
-    stamps: dict[str, str] = field(default_factory=dict)
-    """For each of them but the folders, a text that changes whenever the file does."""
+    statuses: dict[str, os.stat_result] = field(default_factory=dict)
+    """Of each of them but the folders."""
     folders: set[str] = field(default_factory=set)
     """Those that hold any of them."""
     links: dict[str, str] = field(default_factory=dict)
     generated: dict[str, str] = field(default_factory=dict)
     """The text of files that podguard adds."""
-    size: int = 0
-    large: dict[str, int] = field(default_factory=dict)
-    """What is ignored and big enough to be missed, with its size at least."""
-    secrets: list[str] = field(default_factory=list)
+    left_out: dict[str, Stays] = field(default_factory=dict)
+    """A folder stands for all that it holds."""
+    named: set[str] = field(default_factory=set)
+    """The files that go along only because the user has named them."""
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(status.st_size for status in self.statuses.values())
+
+    @cached_property
+    def stamps(self) -> dict[str, str]:
+        """For each file, a text that changes whenever the file does."""
+        stamps = {name: _stamp(status) for name, status in self.statuses.items()}
+        # One that was named may be a secret, which the next selection must not trust.
+        return stamps | {name: f"{stamps[name]}-named" for name in self.named & stamps.keys()}
 
     @cached_property
     def stems(self) -> set[str]:
@@ -62,46 +77,97 @@ class Selection:
         names = (*self.files, *self.folders)
         return {name.rpartition("/")[2].partition(".")[0] for name in names}
 
+    def large(self) -> dict[str, int]:
+        """Return what is ignored and big enough to be missed, with its size at least."""
+        ignored = (name for name, why in self.left_out.items() if why is Stays.IGNORED)
+        sizes = {name: _estimate(f"{self.root}/{name}") for name in ignored}
+        return {name: size for name, size in sizes.items() if size >= _LARGE}
+
     def path_of(self, name: str) -> Path:
-        return Path(self.files[name])
+        return Path(self.files[self.behind_links(name)])
 
     def has(self, name: str) -> bool:
-        """Whether the pod will have this file or folder, or a link that may lead to it."""
-        linked = (f"{name}/".startswith(f"{link}/") for link in self.links)
-        return name in self.files or any(linked) or name in self.folders
+        """Whether the pod will have this file or folder, or a link that leads to it."""
+        name = self.behind_links(name)
+        return name in self.files or name in self.folders or name == "."
+
+    def has_file(self, name: str) -> bool:
+        return self.behind_links(name) in self.files
+
+    def behind_links(self, name: str) -> str:
+        if name in self.files or not any(f"{name}/".startswith(f"{n}/") for n in self.links):
+            return name
+        return os.path.relpath(os.path.realpath(self.root / name), self.root)
+
+    def withhold(self, name: str) -> None:
+        for table in (self.files, self.stamps, self.statuses):
+            del table[name]
+        self.left_out[name] = Stays.SECRET
 
 
 def select(
     root: Path,
     includes: Sequence[str],
-    never: Iterable[Path] = (),
+    never: Mapping[Path, Stays] | None = None,
     here: Path = Path(),
     checked: Mapping[str, str] = NOTHING,
 ) -> Selection:
-    """Walk the project. What `includes` names, seen from `here`, goes along in any case.
+    """Choose what git would commit. What `includes` names, seen from `here`, goes along too.
 
     `checked` has the stamps of files that are known to hold no secret, and need not be read.
     """
-    walker = _Walker(Selection(root), {str(path.resolve()) for path in never}, checked)
+    selection = Selection(root)
+    by_path = {str(path.resolve()): why for path, why in (never or {}).items()}
+    walker = _Walker(selection, by_path, checked)
     if root in (Path.home().resolve(), Path(root.anchor)):
-        walker.selection.warnings.append(
+        selection.warnings.append(
             f"{root} is no project folder, so only the script and --include paths are uploaded."
         )
     else:
-        walker.folder(root, "", Ignores.above(root))
+        walker.repository(str(root), "")
     for pattern in includes:
         walker.include(pattern, here.resolve())
-    return walker.selection
+    walker.check_limits()
+    selection.warnings += [
+        f"The link {name} leads out of the project; see --include."
+        for name, why in selection.left_out.items()
+        if why is Stays.LEADS_OUT
+    ]
+    return selection
+
+
+class _Listed:
+    """A repository's listing, by the names that its files have in the project."""
+
+    def __init__(self, listing: GitListing, prefix: str) -> None:
+        self.tracked, self.untracked = (
+            {prefix + name for name in names} if prefix else names for names in listing[:2]
+        )
+        self.with_tracked, self.with_untracked = map(_folders_of, (self.tracked, self.untracked))
 
 
 class _Walker:
-    def __init__(self, selection: Selection, never: set[str], checked: Mapping[str, str]) -> None:
-        self.selection = selection
+    """Walks the folders that have listed files. Paths are plain text, as `Path` is slow."""
+
+    def __init__(
+        self, selection: Selection, never: Mapping[str, Stays], checked: Mapping[str, str]
+    ) -> None:
+        self._selection = selection
         self._never = never
+        self._folders_with_such = set(map(os.path.dirname, never))
         self._checked = checked
 
+    def repository(self, path: str, prefix: str) -> None:
+        listing = listing_of(Path(path), self._selection.root)
+        if listing.problem:
+            self._selection.warnings.append(
+                f"git cannot read the checkout at {path} ({listing.problem}), so committed files "
+                "that are also ignored stay at home."
+            )
+        self._folder(path, prefix, _Listed(listing, prefix))
+
     def include(self, pattern: str, here: Path) -> None:
-        selection = self.selection
+        selection = self._selection
         named = os.path.expanduser(pattern)
         is_literal = named and os.path.exists(here / named)
         found = [named] if is_literal else glob.glob(named, root_dir=here, recursive=True)
@@ -112,81 +178,148 @@ class _Walker:
             inside = path.is_relative_to(selection.root)
             name = path.relative_to(selection.root).as_posix() if inside else path.name
             selection.links.pop(name, None)
+            selection.left_out.pop(name, None)
             if path.is_dir():
-                self.folder(path, "" if name == "." else f"{name}/", None)
-            else:
-                status = path.stat()  # it may be a secret, which the next walk must not trust
-                self._add(name, str(path), status.st_size, f"{_stamp(status)}-named")
-            selection.large.pop(name, None)
-            selection.warnings = [w for w in selection.warnings if w != _LEADS_OUT.format(name)]
-            selection.secrets = [secret for secret in selection.secrets if secret != name]
+                self._folder(str(path), "" if name == "." else f"{name}/", None)
+            elif name not in selection.files:
+                selection.named.add(name)
+                self._add(name, str(path), path.stat())
 
-    def folder(self, path: Path, prefix: str, ignores: Ignores | None) -> None:
+    def check_limits(self) -> None:
+        selection = self._selection
+        if selection.size > MAX_BYTES or len(selection.statuses) > MAX_FILES:
+            shares: dict[str, float] = {}
+            for name, status in selection.statuses.items():
+                top, share = name.partition("/")[0], status.st_size / MAX_BYTES + 1 / MAX_FILES
+                shares[top] = shares.get(top, 0) + share
+            raise UsageError(
+                f"the upload passes the limit of {MAX_BYTES // 10**9} GB or {MAX_FILES:,} files, "
+                f"most of all by {max(shares, key=shares.__getitem__)}; list big folders in "
+                ".podguardignore, and fetch data with --input"
+            )
+
+    def _folder(self, path: str, prefix: str, listed: _Listed | None) -> None:
+        """Take what is listed or, without a listing, all but secrets and software."""
         if prefix.count("/") > MAX_DEPTH:
             top = prefix.partition("/")[0]
             raise UsageError(f"{top} is nested deeper than the limit of {MAX_DEPTH} folders")
-        ignores = ignores and ignores.entering(path)
-        try:
-            with os.scandir(path) as entries:
-                children = sorted(entries, key=lambda entry: entry.name)
-        except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}") from None
-        if prefix and not children:
-            self.selection.files[prefix.rstrip("/")] = str(path)
-            self._note_folders_above(prefix.rstrip("/"))
+        files, statuses = self._selection.files, self._selection.statuses
+        before, children = len(files), _children_of(path)
+        tracked = listed.tracked if listed else ()
+        is_special = path in self._folders_with_such
         for child in children:
-            if child.name not in _OF_TOOLS and child.path not in self._never:
-                self._visit(child, prefix + child.name, ignores)
+            base = child.name
+            name = prefix + base
+            is_plain = name in tracked and not (is_special or base[0] == "." or base[:3] == "id_")
+            if is_plain and child.is_file(follow_symlinks=False):  # most are, so this must be quick
+                files[name], statuses[name] = child.path, child.stat()
+            elif base not in _NOT_WORTH_A_WORD and name not in files:
+                self._selection.left_out.pop(name, None)
+                if why := self._take(child, name, listed):
+                    self._selection.left_out[name] = why
+        if prefix and not children:
+            files[prefix.rstrip("/")] = path
+        if len(files) > before:
+            self._selection.folders.update(_folders_of([prefix if children else prefix[:-1]]))
+        if len(statuses) > MAX_FILES:
+            self.check_limits()
 
-    def _visit(self, entry: os.DirEntry[str], name: str, ignores: Ignores | None) -> None:
-        """Take or leave one entry. Paths are plain text here, as `Path` takes most of the time."""
-        selection, status = self.selection, _status_of(entry)
-        path, is_link = entry.path, entry.is_symlink()
-        is_folder = status is not None and stat.S_ISDIR(status.st_mode)
-        file = status if status and stat.S_ISREG(status.st_mode) else None
-        if is_folder and is_environment(path):
-            return
-        if ignores and ignores.hide(path, is_folder=is_folder):
-            if (size := _estimate(path)) >= _LARGE:
-                selection.large[name] = size
-        elif file and not is_link and self._checked.get(name) == (stamp := _stamp(file)):
-            self._add(name, path, file.st_size, stamp)
-        elif _is_secret(path, file):
-            selection.secrets += [] if name in (*selection.files, *selection.secrets) else [name]
-        elif is_link and (target := _target_of(path)).is_relative_to(selection.root):
-            selection.links[name] = os.path.relpath(target, (selection.root / name).parent)
-        elif is_link and not file:
-            selection.warnings.append(_LEADS_OUT.format(name))
-        elif is_folder:
-            self.folder(Path(path), f"{name}/", ignores)
-        elif file:
-            self._add(name, path, file.st_size, _stamp(file))
-
-    def _note_folders_above(self, name: str) -> None:
-        while (name := name.rpartition("/")[0]) and name not in self.selection.folders:
-            self.selection.folders.add(name)
-
-    def _add(self, name: str, path: str, size: int, stamp: str) -> None:
-        selection = self.selection
-        if name not in selection.files:
-            selection.files[name], selection.stamps[name] = path, stamp
-            selection.size += size
-            self._note_folders_above(name)
-        if selection.size > MAX_BYTES or len(selection.files) > MAX_FILES:
-            raise UsageError(
-                f"the upload passes the limit of {MAX_BYTES // 10**9} GB or {MAX_FILES:,} files at "
-                f"{name}; list big folders in .podguardignore, and fetch data with --input"
-            )
-
-
-def _status_of(entry: os.DirEntry[str]) -> os.stat_result | None:
-    """Return what an entry leads to, or None if that is nothing."""
-    try:
-        return entry.stat()
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-            raise
+    def _take(self, entry: os.DirEntry[str], name: str, listed: _Listed | None) -> Stays | None:
+        """Add a file, link or folder, or return why it stays."""
+        if entry.path in self._never:
+            return self._never[entry.path]
+        if entry.is_dir(follow_symlinks=False):
+            return self._take_folder(entry, name, listed)
+        is_tracked = listed is not None and name in listed.tracked
+        if listed and not is_tracked and name not in listed.untracked:
+            return Stays.IGNORED
+        if entry.is_symlink():
+            return self._take_link(entry, name, is_tracked=is_tracked)
+        if entry.is_file():
+            is_checked = self._checked and self._checked.get(name) == _stamp(entry.stat())
+            if not is_checked and _is_secret(entry.path, is_tracked=is_tracked):
+                return Stays.SECRET
+            self._add(name, entry.path, entry.stat())
         return None
+
+    def _take_folder(
+        self, entry: os.DirEntry[str], name: str, listed: _Listed | None
+    ) -> Stays | None:
+        is_tracked = listed is not None and name in listed.with_tracked
+        if not is_tracked and _is_software(entry):
+            return Stays.SOFTWARE
+        is_a_repository = listed and (name in listed.tracked or name in listed.untracked)
+        if listed and not (is_tracked or is_a_repository or name in listed.with_untracked):
+            if any(names for _, _, names in os.walk(entry.path)):
+                return Stays.IGNORED
+            listed = None  # git knows no empty folders, but a job may write into one
+        if credentials.is_never_for_sharing(entry.name) or (
+            not is_tracked and credentials.is_named_like_one(entry.name, is_folder=True)
+        ):
+            return Stays.SECRET
+        if is_a_repository:
+            self.repository(entry.path, f"{name}/")
+        else:
+            self._folder(entry.path, f"{name}/", listed)
+        return None
+
+    def _take_link(self, entry: os.DirEntry[str], name: str, *, is_tracked: bool) -> Stays | None:
+        """Judge a link by what it leads to. One to a file outside travels as that file."""
+        root, target = self._selection.root, Path(os.path.realpath(entry.path))
+        is_inside = target.is_relative_to(root)
+        *folders, _ = os.path.relpath(target, root).split("/")
+        if self._never.get(str(target)) is Stays.SECRET or any(
+            credentials.is_named_like_one(each, is_folder=True) for each in folders
+        ):
+            return Stays.SECRET
+        if target.is_file() and (
+            _is_secret(str(target), is_tracked=is_tracked and is_inside)
+            or (not is_inside and credentials.is_named_like_one(entry.name))
+        ):
+            return Stays.SECRET
+        if is_inside:
+            self._selection.links[name] = os.path.relpath(target, (root / name).parent)
+            self._selection.folders.update(_folders_of([name]))
+        elif target.is_file():
+            self._add(name, entry.path, target.stat())
+        else:
+            return Stays.LEADS_OUT
+        return None
+
+    def _add(self, name: str, path: str, status: os.stat_result) -> None:
+        if stat.S_ISREG(status.st_mode):
+            self._selection.files[name], self._selection.statuses[name] = path, status
+            if posixpath.dirname(name) not in self._selection.folders:
+                self._selection.folders.update(_folders_of([name]))
+
+
+def _children_of(path: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(path) as entries:
+            return list(entries)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _folders_of(names: Iterable[str]) -> set[str]:
+    found, above = set(), {name.rpartition("/")[0] for name in names} - {""}
+    while above:
+        found |= above
+        above = {name.rpartition("/")[0] for name in above} - found - {""}
+    return found
+
+
+def _is_software(folder: os.DirEntry[str]) -> bool:
+    is_a_cache = os.path.exists(f"{folder.path}/CACHEDIR.TAG")
+    is_known = folder.name in load("files")["software_anywhere"]
+    return is_a_cache or is_known or is_environment(folder.path)
+
+
+def _is_secret(path: str, *, is_tracked: bool) -> bool:
+    name = os.path.basename(path)
+    if is_tracked:
+        return credentials.is_never_for_sharing(name)
+    return credentials.is_named_like_one(name) or credentials.holds_one(path, name)
 
 
 def _stamp(status: os.stat_result) -> str:
@@ -194,23 +327,6 @@ def _stamp(status: os.stat_result) -> str:
     is_in_doubt = not status.st_ctime % 1 and time.time() - status.st_ctime < _COARSEST_TICK
     changed = time.time_ns() if is_in_doubt else status.st_ctime_ns
     return f"{status.st_size}-{status.st_mtime_ns}-{changed}-{status.st_ino}"
-
-
-def _is_secret(path: str, file: os.stat_result | None) -> bool:
-    is_named_so = _SECRET_NAMES.fullmatch(os.path.basename(path))
-    return bool(is_named_so or (file and _holds_a_private_key(path)))
-
-
-def _holds_a_private_key(path: str) -> bool:
-    try:
-        with open(path, "rb") as file:
-            return bool(_PRIVATE_KEY.search(file.read(1 << 14)))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _target_of(link: str) -> Path:
-    return Path(os.path.realpath(link))  # Path.resolve raises on a loop
 
 
 def _estimate(path: str) -> int:

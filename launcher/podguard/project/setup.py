@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from packaging.utils import canonicalize_name
 from podguard_entrypoint.errors import UsageError
 
 from ..plumbing import text
-from ..requirements import conda, declared, uv_lock
+from ..requirements import conda, declared, locks
 from ..requirements.declared import Declared
 from ..requirements.pip import Reader
 from ..requirements.steps import InstallStep, Line
@@ -22,8 +23,11 @@ from .selection import Selection
 
 _GENERATED = ".podguard-requirements.txt"
 _GENERATED_CONSTRAINTS = ".podguard-constraints.txt"
-_OTHER_LOCKS = ("uv.lock", "poetry.lock", "pdm.lock")
-_NOT_READ = ("pixi.toml", "Pipfile", "conda-lock.yml", "requirements*.txt", "requirements/*.txt")
+_GENERATED_COMMITS = ".podguard-commits.txt"
+_NOT_READ = (
+    *("pixi.toml", "Pipfile", "conda-lock.yml", "requirements*.txt", "requirements/*.txt"),
+    *("Dockerfile", "setup.sh", "install.sh", "environment*.y*ml"),
+)
 
 
 @dataclass(frozen=True)
@@ -69,23 +73,39 @@ def with_packages(setup: Setup | None, names: Sequence[str], place: str) -> Setu
     )
 
 
-def unread_files(selection: Selection) -> list[str]:
-    """Return the dependency files near the top that the default setup passes over."""
-    likely = (n for n in selection.files if "requirements" in n or n.endswith(_NOT_READ))
-    near = (PurePosixPath(name) for name in likely if name.count("/") < 3)
-    return [str(path) for path in near if any(map(path.match, _NOT_READ))]
+def ignored_file(selection: Selection, workdir: str) -> str | None:
+    """Return a warning if a dependency file would be installed, but stays at home."""
+    for name in ("requirements.txt", "pyproject.toml", "environment.yml"):
+        name = posixpath.normpath(f"{workdir}/{name}")
+        if (selection.root / name).is_file() and not selection.has(name):
+            return f"{name} is ignored, so it is not installed. Add --include {name}."
+    return None
 
 
-def ignored_files(selection: Selection) -> list[str]:
-    """Return the dependency files that would be installed if they did not stay at home."""
-    names = ("requirements.txt", "pyproject.toml", "environment.yml")
-    return [n for n in names if (selection.root / n).is_file() and n not in selection.files]
+def unread_files(selection: Selection, workdir: str) -> str | None:
+    """Return a warning if the project says what it needs, in files that are not read."""
+    patterns = (f"{'*/' * depth}{pattern}" for depth in range(3) for pattern in _NOT_READ)
+    found = (
+        str(p.relative_to(selection.root)) for each in patterns for p in selection.root.glob(each)
+    )
+    if not (unread := list(dict.fromkeys(filter(selection.has_file, found)))[:3]):
+        return None
+    first = shlex.quote(os.path.relpath(unread[0], workdir))
+    cures = {".sh": f"--setup 'bash {first}'", ".txt": f"--setup 'pip install -r {first}'"}
+    cure = cures.get(PurePosixPath(unread[0]).suffix, "--setup to install what the job needs")
+    if unread[0].endswith("Dockerfile"):
+        cure = f"--image with an image built from it, or {cure}"
+    return (
+        f"Nothing is installed: podguard does not read {', '.join(unread)} by itself. Use {cure}; "
+        "--setup '' says that the job needs nothing."
+    )
 
 
 class Chooser:
     def __init__(
         self,
         selection: Selection,
+        workdir: str,
         env: Mapping[str, str],
         extras: Sequence[str],
         imported: Collection[str],
@@ -95,7 +115,8 @@ class Chooser:
         self._imported = imported
         self._env = env
         self._script = ""
-        self._reader = Reader(selection.root, env)
+        self._workdir = workdir
+        self._reader = Reader(selection.root, env, workdir)
 
     def default(self, script: str | None, *, is_named: bool) -> Setup | None:
         """Return the setup from the script's own metadata, or from the file nearest to it.
@@ -103,23 +124,20 @@ class Chooser:
         A script that a command only mentions comes after the project's own top folder.
         """
         near = [str(each) for each in PurePosixPath(script or "x").parents]
-        folders = near if is_named else list(dict.fromkeys([".", *near]))
+        below = [
+            each for each in near if is_named and PurePosixPath(each).is_relative_to(self._workdir)
+        ]
+        above = map(str, PurePosixPath(self._workdir).parents)
+        folders = list(dict.fromkeys([*below, self._workdir, *near, *above]))
         self._script = script or ""
         setup = next(filter(None, self._choices(script, folders)), None)
         if setup is None:
             self._check_extras(Declared())
             return None
         git_version.provide(self._reader.projects, self._selection)
-        unused = (name for name in _OTHER_LOCKS if name in self._selection.files and not setup.lock)
-        setup = replace(
-            setup,
-            notes=(
-                *setup.notes,
-                *(f"{n} is not used, so versions may differ from it." for n in unused),
-            ),
-        )
-        if not setup.step.uv and "pyproject.toml" in self._selection.files:
-            setup.step.uv = {k: v for k, v in self._declared(".").uv.items() if k != "sources"}
+        if not setup.step.uv and self._file(self._workdir, "pyproject.toml"):
+            of_uv = self._declared(self._workdir).uv
+            setup.step.uv = {key: value for key, value in of_uv.items() if key != "sources"}
         return setup
 
     def _choices(self, script: str | None, folders: Sequence[str]) -> Iterator[Setup | None]:
@@ -130,11 +148,26 @@ class Chooser:
             yield self._conda(folder) or self._setuptools(folder)
 
     def _inline(self, script: str) -> Setup | None:
-        path = self._selection.path_of(script) if script in self._selection.files else None
+        path = self._selection.path_of(script) if self._selection.has_file(script) else None
         found = path and declared.of_script(script, text.read(path, lossy=True))
         if not (found and found.requirements):
             return None
-        return self._dependencies(found, ".", script)
+        has_sources = found.uv.keys() & {"sources", "index"}
+        for folder in () if has_sources else map(str, PurePosixPath(script).parents):
+            own = self._declared(folder) if self._file(folder, "pyproject.toml") else Declared()
+            name = canonicalize_name(own.name)
+            if line := next((each for each in found.requirements if each.name == name), None):
+                others = [each for each in found.requirements if each is not line]
+                return self._with_the_checkout(replace(found, requirements=others), folder, line)
+        return self._dependencies(found, self._workdir, script)
+
+    def _with_the_checkout(self, others: Declared, folder: str, line: Line) -> Setup:
+        """Install the package that a script lies in from its folder, with the user's edits."""
+        extras = sorted(line.requirement.extras if line.requirement else ())
+        self._reader.project(folder, extras, line.place)
+        setup = self._dependencies(others, self._workdir, self._script)
+        listed = [each.text for each in others.requirements or ()]
+        return replace(self._by_pip(["-e", self._target(folder, extras), *listed]), step=setup.step)
 
     def _listed(self, folder: str) -> Setup | None:
         if not (name := self._file(folder, "requirements.txt")):
@@ -142,9 +175,9 @@ class Chooser:
         self._reader.file(name, name)
         if not (self._reader.written or self._reader.step.problems):
             return None
-        if not all(file in self._selection.files for file in self._reader.files):
+        if not all(map(self._selection.has_file, self._reader.files)):
             name = self._generate()
-        arguments = ["-r", name]
+        arguments = ["-r", self._seen(name)]
         if self._extras:
             found = self._declared(folder)
             self._check_extras(found)
@@ -160,7 +193,7 @@ class Chooser:
         self._check_extras(found)
         chosen = [f"--{'extra' if n in found.extras else 'group'}={n}" for n in self._extras]
         chosen += [f"--package={found.name}"] if member != folder else []
-        where = [] if folder == "." else ["--project", folder]
+        where = [] if folder == self._workdir else ["--project", self._seen(folder)]
         options = shlex.join(["--frozen", *where, *chosen])
         command = (
             "{ command -v uv >/dev/null || pip install -q uv; } && "
@@ -168,6 +201,7 @@ class Chooser:
         )
         self._reader.projects[member] = found
         step = InstallStep(
+            uv={key: value for key, value in found.uv.items() if key == "required-version"},
             pythons=lock.pythons,
             local_packages={canonicalize_name(found.name), *lock.members.values()},
         )
@@ -183,11 +217,11 @@ class Chooser:
             command, step=step, lock=locked, preferred_python=python, notes=tuple(notes[:3])
         )
 
-    def _lock_for(self, folder: str) -> uv_lock.LockFile | None:
+    def _lock_for(self, folder: str) -> locks.LockFile | None:
         """Return the folder's own lock file, or that of the workspace that it is a member of."""
         for above in (folder, *map(str, PurePosixPath(folder).parents)):
             if name := self._file(above, "uv.lock"):
-                lock = uv_lock.read(name, self._selection.path_of(name))
+                lock = locks.of_uv(name, self._selection.path_of(name))
                 return lock if above == folder or folder in lock.members else None
         return None
 
@@ -196,11 +230,44 @@ class Chooser:
             return None
         found = self._declared(folder)
         if found.is_package:
-            return self._package(found, folder, name)
+            return self._held_to_its_lock(self._package(found, folder, name), folder)
         is_listed_here = any(line.place.startswith(name) for line in found.requirements or ())
         if is_listed_here or (self._extras and not self._file(folder, "setup.py")):
-            return self._dependencies(found, folder, name)
+            return self._held_to_its_lock(self._dependencies(found, folder, name), folder)
         return None
+
+    def _held_to_its_lock(self, setup: Setup, folder: str) -> Setup:
+        """Add the pins of Poetry's or PDM's lock, but none that the project has since outgrown."""
+        name = self._file(folder, "poetry.lock") or self._file(folder, "pdm.lock")
+        lines = (
+            list(dict.fromkeys(locks.pins_in(name, self._selection.path_of(name)))) if name else []
+        )
+        if not lines:
+            return setup
+        step, commits = setup.step, {line.name: line for line in lines if " @ git+" in line.text}
+        outgrown = [line for line in lines if any(_rules_out(r, line) for r in step.requirements)]
+        pins = [line for line in lines if line.name and line.name not in commits]
+        indexes = [line.text for line in lines if line.text.startswith("--")]
+        step.constraints += [line for line in pins if line not in outgrown]
+        step.options += indexes
+        step.requirements = [commits.get(line.name, line) for line in step.requirements]
+        texts = [*indexes, *(line.text for line in step.constraints)]
+        for_pip = ["-c", self._seen(self._write(_GENERATED_CONSTRAINTS, texts))]
+        more = [*for_pip]
+        if commits:
+            path = self._write(_GENERATED_COMMITS, [line.text for line in commits.values()])
+            more += ["--override", self._seen(path)]
+        alone = setup.without_the_project
+        notes = [
+            f"{name} is out of date for {line.name}, so that is not pinned." for line in outgrown
+        ]
+        return replace(
+            setup,
+            command=f"{setup.command} {shlex.join(for_pip)}",
+            arguments=(*setup.arguments, *more),
+            without_the_project=None if alone is None else (*alone, *more),
+            notes=tuple(notes[:3]),
+        )
 
     def _setuptools(self, folder: str) -> Setup | None:
         name = self._file(folder, "setup.py")
@@ -215,29 +282,27 @@ class Chooser:
             return None
         try:
             found = conda.read(name, self._selection.path_of(name), self._imported)
-        except ValueError:
-            return None
+        except ValueError as error:
+            note = f"{name} is not installed, since {error}. Mend it, or use --setup."
+            return Setup("", notes=(note,))
         self._check_extras(Declared())
         self._reader = Reader(self._selection.root, self._env, folder)
         for line in found.lines:
             self._reader.line(line, beside=folder)
         cure = "What PyPI has too can go into its pip: list."
         notes = [f"{name}: podguard uses pip, and leaves out {_some(found.left_out)}. {cure}"]
-        setup = self._by_pip(["-r", self._generate()])
+        setup = self._by_pip(["-r", self._seen(self._generate())])
         noted = tuple(notes) if found.left_out else ()
         return replace(setup, is_optional=True, preferred_python=found.python, notes=noted)
 
     def _package(self, found: Declared, folder: str, place: str) -> Setup:
         self._check_extras(found)
         self._reader.project(folder, self._extras, place)
-        extras = ",".join(
-            name for name in self._extras if name not in found.groups or name in found.extras
-        )
+        extras = [name for name in self._extras if name not in found.groups or name in found.extras]
         groups = [
             name for name in self._extras if name in found.groups and name not in found.extras
         ]
-        target = f"./{folder}[{extras}]" if extras else f"./{folder}"
-        setup = self._by_pip(["-e", target, *self._texts(found, groups)])
+        setup = self._by_pip(["-e", self._target(folder, extras), *self._texts(found, groups)])
         if found.requirements is None or "sources" in found.uv:
             return setup
         listed = (line.text for line in self._reader.step.requirements)
@@ -256,9 +321,10 @@ class Chooser:
         if not found.uv.keys() & {"sources", "index"}:
             return setup
         chosen = (
-            f"--extra={n}" if n in found.extras else f"--group={name}:{n}" for n in self._extras
+            f"--extra={n}" if n in found.extras else f"--group={self._seen(name)}:{n}"
+            for n in self._extras
         )
-        return replace(setup, arguments=("-r", name, *chosen))
+        return replace(setup, arguments=("-r", self._seen(name), *chosen))
 
     def _by_pip(self, arguments: Sequence[str]) -> Setup:
         return Setup(
@@ -267,12 +333,24 @@ class Chooser:
 
     def _generate(self) -> str:
         """Put what was read into files that go along, in place of some that cannot."""
-        generated, lines = self._selection.generated, list(self._reader.written)
+        lines = list(self._reader.written)
         if constraints := self._reader.step.constraints:
-            generated[_GENERATED_CONSTRAINTS] = "".join(f"{line.text}\n" for line in constraints)
+            self._write(_GENERATED_CONSTRAINTS, [line.text for line in constraints])
             lines.append(f"-c {_GENERATED_CONSTRAINTS}")
-        generated[_GENERATED] = "".join(f"{line}\n" for line in lines)
-        return _GENERATED
+        return self._write(_GENERATED, lines)
+
+    def _write(self, name: str, lines: Sequence[str]) -> str:
+        self._selection.generated[name] = "".join(f"{line}\n" for line in lines)
+        return name
+
+    def _seen(self, name: str) -> str:
+        """Return one of the project's paths as the setup sees it."""
+        return posixpath.relpath(f"/{name}", f"/{self._workdir}")
+
+    def _target(self, folder: str, extras: Sequence[str]) -> str:
+        path = self._seen(folder)
+        path = path if path.partition("/")[0] in (".", "..") else f"./{path}"
+        return f"{path}[{','.join(extras)}]" if extras else path
 
     def _check_extras(self, found: Declared) -> None:
         known = sorted({*found.extras, *found.groups})
@@ -290,7 +368,14 @@ class Chooser:
 
     def _file(self, folder: str, name: str) -> str | None:
         path = posixpath.normpath(f"{folder}/{name}")
-        return path if path in self._selection.files else None
+        return path if self._selection.has_file(path) else None
+
+
+def _rules_out(line: Line, pin: Line) -> bool:
+    wanted, pinned = line.requirement, pin.requirement
+    if not (wanted and pinned and line.name == pin.name) or wanted.marker or pinned.marker:
+        return False
+    return not all(wanted.specifier.contains(s.version, prereleases=True) for s in pinned.specifier)
 
 
 def _some(names: Sequence[str]) -> str:

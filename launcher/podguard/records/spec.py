@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,8 @@ from ..providers.registration import Endpoint
 
 ANY_GPU_VRAM_GB = 16
 ANY_GPU_PRICE = 2.0
+NO_TIMEOUT = 3650 * 86400.0
+"""Stands for none, where the budget is the limit."""
 _FILES_A_SECOND = 20
 
 
@@ -51,7 +54,7 @@ class CardNeed:
     arch: str
     of: str
     is_used: bool
-    """Whether the job's code uses it, and does not merely install it."""
+    """Whether the job is certain to use it. If not, older cards only come last."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,9 @@ class Task:
     require: tuple[str, ...] = ()
     smoke: str | None = None
     resume_args: tuple[str, ...] = ()
+    workdir: str = "."
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    """The values that are masked in the commands, by their variables' names."""
     runs_images_torch: bool = False
     """Whether the first gate, which sees neither project nor setup, speaks for the job."""
     install: dict[str, Any] = field(default_factory=dict)
@@ -119,7 +125,16 @@ class Task:
     """The fields of the agent's `Fingerprints`, for a run that keeps or takes a pod."""
 
     def without_secrets(self) -> Task:
-        return replace(self, env={}, install={}, sources=(), fingerprints={})
+        return replace(self, env={}, secrets={}, install={}, sources=(), fingerprints={})
+
+    def with_commands(self, change: Callable[[str], str]) -> Task:
+        return replace(
+            self,
+            command=tuple(map(change, self.command)),
+            resume_args=tuple(map(change, self.resume_args)),
+            setup=self.setup and change(self.setup),
+            smoke=self.smoke and change(self.smoke),
+        )
 
 
 @dataclass(frozen=True)
@@ -192,6 +207,15 @@ class Limits:
     on_demand_after: int | None = None
     idle_timeout: float | None = None
     keep: float = 0
+
+    @property
+    def has_a_timeout(self) -> bool:
+        return self.timeout != NO_TIMEOUT
+
+    @property
+    def planned_time(self) -> float:
+        """For how long a host and a key should last. What a budget buys is not known yet."""
+        return self.timeout if self.has_a_timeout else Limits.timeout
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,12 @@ def read(name: str, path: Path, imported: Collection[str]) -> Environment:
     content = text.read(path, lossy=True, limit=_MAX_BYTES)
     try:
         entries = list(YAML(typ="base").load(content)["dependencies"])
-    except (YAMLError, TypeError, KeyError, RecursionError):
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError(
+            f"it is not valid YAML{f' at line {mark.line + 1}' if mark else ''}"
+        ) from None
+    except (TypeError, KeyError, RecursionError):
         raise ValueError("it has no list of dependencies") from None
     table = data.load("packages")
     known = {*table["same_on_conda"], *map(canonicalize_name, imported)}

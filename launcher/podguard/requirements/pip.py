@@ -105,6 +105,10 @@ class Reader:
         self.projects[folder] = found
         self.step.local_packages.add(canonicalize_name(found.name))
         self.step.insist_on(found.pythons)
+        tools = [line.text for line in found.build_requirements if line.name != "torch"]
+        if len(tools) < len(found.build_requirements):
+            name = canonicalize_name(found.name) if found.is_named_in_pyproject else ""
+            self.step.built_with_torch.setdefault(name, []).extend(tools)
         if found.requirements is None:
             self.step.gaps.append(f"{place} has dependencies that only its build code knows")
         self.declared(found, extras, folder)
@@ -128,7 +132,7 @@ class Reader:
         if isinstance(source, dict) and source.get("workspace"):
             self._member(line, folder)
         elif isinstance(source, dict) and "path" in source and line.requirement:
-            path = posixpath.join(folder, str(source["path"]))
+            path = os.path.relpath(posixpath.join(folder, str(source["path"])), self._folder)
             self._local(Line(f"{path}[{','.join(line.requirement.extras)}]", line.place))
         else:
             self.requirement(line)
@@ -150,8 +154,10 @@ class Reader:
         line = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda m: self._env.get(m[1], m[0]), written)
         if not (constrains or re.match(r"-[rc]|--(requirement|constraint)", line)):
             self.written.append(written)
+        self.step.logins += re.findall(r"\w+://[^/@\s]+@[^/\s]+/", written)
         if unset := re.search(r"\$\{([A-Z0-9_]+)\}", line):
-            self.step.gaps.append(f"{place} needs a variable; pass it with --env {unset[1]}")
+            self.step.problems.append(Problem(f"{place} needs a variable; add --env {unset[1]}."))
+            self.step.gaps.append(f"{place} has a variable that is not set")
         elif line.startswith("-"):
             self.arguments(_words(line), place, beside)
         elif constrains:
@@ -168,7 +174,16 @@ class Reader:
             self.step.gaps.append(f"{line.place} installs {name}, which only the pod may have")
         elif not path.exists():
             message = f"{line.place}: there is no file or folder {name}."
+            beside = posixpath.dirname(self.files[-1]) if self.files else ""
+            if beside and (self._root / beside / name).exists():
+                message += f" To have it seen from {beside}, add --workdir {shlex.quote(beside)}."
             self.step.problems.append(Problem(message, not marker))
+        elif name.split("/")[0] == "..":
+            top = Path(os.path.commonpath([self._root, os.path.normpath(path)]))
+            workdir = shlex.quote(os.path.relpath(self._root / self._folder, top))
+            message = f"{line.place}: {name} lies outside the folder that is uploaded."
+            advice = f"Run podguard in {top}, with --workdir {workdir}."
+            self.step.problems.append(Problem(f"{message} {advice}", not marker))
         elif path.is_dir():
             self.project(
                 name, re.findall(r"[\w.-]+", (named and named["extras"]) or ""), line.place

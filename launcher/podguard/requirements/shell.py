@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import posixpath
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from podguard_entrypoint import command_line
 
 from .pip import Reader
 from .steps import InstallStep
@@ -20,7 +21,6 @@ _INSTALL_NO_PACKAGE = {
     *("df", "du", "grep", "gzip", "head", "sha256sum", "sort", "tail", "tar", "touch", "true"),
     *("unzip", "wandb", "wc", "wget"),
 }
-_SEPARATORS = set("&;|\n")
 
 
 @dataclass
@@ -36,10 +36,11 @@ class Script:
         return [reader.step for reader in self.readers]
 
 
-def read(command: str, place: str, root: Path, env: Mapping[str, str]) -> Script:
-    script, folder = Script(), "."
+def read(command: str, place: str, root: Path, folder: str, env: Mapping[str, str]) -> Script:
+    """`folder` is where in the project the command begins."""
+    script = Script()
     for words, is_forgiven in _commands(command):
-        variables = list(itertools.takewhile(re.compile(r"\w+=").match, words))
+        variables = list(itertools.takewhile(command_line.is_assignment, words))
         words = words[len(variables) :]
         line = " ".join(words)
         is_plain = not any(re.match(r"PIP_|UV_|PATH=", word) for word in variables)
@@ -67,22 +68,10 @@ def _turn_problems_into_gaps(step: InstallStep) -> None:
     step.problems.clear()
 
 
-def _commands(command: str) -> Iterator[tuple[list[str], bool]]:
-    """Yield each simple command, without redirections, and whether its failure ends nothing."""
-    bare = re.sub(r"(?<=\s)[\d&]?>>?\s*(&\d|\S+)|(?m:(?:^|(?<=\s))#.*)", "", command)
-    lexer = shlex.shlex(bare.replace("\\\n", ""), posix=True, punctuation_chars="&;|\n")
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
-    try:
-        tokens = list(lexer)
-    except ValueError:
-        tokens = command.split()[:1]
-    runs = [list(run) for _, run in itertools.groupby(tokens, _is_separator)]
-    stops_at_errors = bool(re.search(r"\bset -\w*e", command))
-    for at, words in enumerate(runs):
-        between = ("".join(run) for run in runs[at + 1 : -1] if _is_separator(run[0]))
-        if not _is_separator(words[0]):
-            yield words, not stops_at_errors and any("&&" not in each for each in between)
-
-
-def _is_separator(word: str) -> bool:
-    return set(word) <= _SEPARATORS
+def _commands(line: str) -> Iterator[tuple[list[str], bool]]:
+    """Yield each simple command, and whether its failure ends nothing."""
+    commands = list(command_line.simple_commands(line))
+    stops_at_errors = bool(re.search(r"\bset -\w*e", line))
+    for at, (words, _) in enumerate(commands):
+        goes_on = any(after and "&&" not in after for _, after in commands[at:])
+        yield words, goes_on and not stops_at_errors

@@ -17,6 +17,7 @@ import tomli_w
 from packaging.utils import canonicalize_name
 
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.tables import torch_builds
 
 from .. import data
 from ..requirements import declared
@@ -208,7 +209,7 @@ def _arguments(question: Question, *, as_pip_does: bool = True) -> list[str]:
 
 
 def _write_question(question: Question, folder: Path) -> None:
-    """Write uv's input. What is installed becomes an empty wheel, and uv's first choice."""
+    """Write uv's input. What is installed becomes a wheel without files, and uv's first choice."""
     step = question.step
     files = {
         "requirements.in": [
@@ -225,6 +226,8 @@ def _write_question(question: Question, folder: Path) -> None:
         stem = f"{name.replace('-', '_')}-{version}"
         with zipfile.ZipFile(folder / "installed" / f"{stem}-py3-none-any.whl", "w") as wheel:
             metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            if torch := torch_builds.torch_required_by(name, version):
+                metadata += f"Requires-Dist: torch=={torch}\n"
             wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
 
 

@@ -24,6 +24,7 @@ _OLD_MANYLINUX = ("manylinux2014", "manylinux2010", "manylinux1", "linux")
 def locked_packages(uv: Uv, root: Path, lock: Lock, platform: Platform) -> Packages:
     """Raise NoSolutionError if a package has no file that the platform can install."""
     export = ["export", "--frozen", "--offline", "--no-build", "--no-hashes", "--no-emit-local"]
+    export.append("--no-config")  # whose required-version may not be that of our uv
     exported = uv.run([*export, *lock.arguments], root / lock.folder)
     rows = tomllib.loads(text.read(root / lock.folder / "uv.lock")).get("package", ())
     markers, accepted, packages = _markers(platform), _tags(platform), {}

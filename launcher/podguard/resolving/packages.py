@@ -47,4 +47,6 @@ class Resolution:
     torches_on_the_index: tuple[str, ...] = ()
     gaps: list[str] = field(default_factory=list)
     """Why the job may install more or other packages."""
+    troubles: list[str] = field(default_factory=list)
+    """Those of them that would not be if all were well, as sentences."""
     problems: list[Problem] = field(default_factory=list)

@@ -130,8 +130,8 @@ def _execute(
 
 def _error_in(output: str) -> Exception:
     release = re.search(r"Failed to (?:download and )?build `([^`]+)`", output)
-    if release and (unpacked := re.search(r"unpacked in (.+)", output)):
-        return NeedsBuildError(release[1], Path(unpacked[1]))
+    if unpacked := re.search(r"unpacked in (.+)", output):
+        return NeedsBuildError(release[1] if release else "it", Path(unpacked[1]))
     if unhashed := re.search(r"`([^`]+)` to compute missing hashes", output):
         return NoHashError(unhashed[1])
     text = without_logins(output[max(output.find("error:"), 0) :])

@@ -12,12 +12,13 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from podguard_entrypoint import versions
+from podguard_entrypoint.tables import torch_builds
 
 from .. import data
 from ..plumbing import cache, documents
 from ..project.setup import Lock
 from ..requirements.steps import InstallStep, Line, Problem
-from . import locks, refusals, torch_family
+from . import locks, refusals
 from .compiling import Compiler, Platform, Question, requirements_in
 from .indexes import Indexes, without_logins
 from .packages import Package, Packages, Resolution
@@ -77,7 +78,7 @@ class _Resolver:
         self._result = Resolution()
         self._asked: list[tuple[Question, Packages]] = []
         torch = situation.images_torch
-        family = torch_family.of(torch) if torch else {}
+        family = torch_builds.family_of(torch) if torch else {}
         self._there = {name: Package(v, is_the_images=True) for name, v in family.items()}
         self._own_packages: set[str] = set()
         self._is_sure_of_the_python = situation.python_is_known or situation.lock is not None
@@ -90,7 +91,8 @@ class _Resolver:
             self._study_torch()
         except UnansweredError as error:
             self.was_answered = False
-            result.gaps.append(f"the requirements could not be resolved ({error})")
+            result.gaps.append("the requirements could not be resolved")
+            result.troubles.append(f"The requirements could not be resolved: {error}.")
         unreadable = self._compiler.unreadable
         result.gaps += [why for name, why in unreadable.items() if name in result.packages]
         return result
@@ -215,7 +217,9 @@ class _Resolver:
             needed = requirements_in(error.folder) if isinstance(error, NeedsBuildError) else None
             self.was_answered &= isinstance(error, NeedsBuildError)
             if needed is None:
-                self._result.gaps.append(f"{line.place} could not be followed ({error})")
+                self._result.gaps.append(f"{line.place}: {error}")
+            if not isinstance(error, NeedsBuildError):
+                self._result.troubles.append(f"{line.place} could not be followed: {error}.")
             self._result.packages[_name_in(line)] = Package(
                 "", (line.place,), is_from_an_index=False
             )

@@ -9,7 +9,6 @@ from dataclasses import replace
 from podguard_entrypoint.tables import torch_builds
 
 from ..requirements.steps import InstallStep, Line
-from . import torch_family
 from .compiling import JOB, Compiler, Platform, Question
 from .packages import Packages
 from .program import UnansweredError
@@ -34,11 +33,11 @@ class TorchPins:
 
     def allow(self, version: str) -> bool:
         """Whether this version would do in a variant that the job does not name."""
-        return self._objectors(torch_family.of(f"{version}+other")) is None
+        return self._objectors(torch_builds.family_of(f"{version}+other")) is None
 
     def against(self, torch: str) -> tuple[str, ...]:
         """Return the packages and places that rule out a torch."""
-        objectors = self._objectors(torch_family.of(torch))
+        objectors = self._objectors(torch_builds.family_of(torch))
         return () if objectors is None else objectors or ("the job's requirements",)
 
     def insisting_on(self, version: str) -> tuple[str, ...]:
@@ -65,7 +64,7 @@ class TorchPins:
             others = [
                 f"{name}=={package.version}"
                 for name, package in found.items()
-                if package.is_from_an_index and not torch_family.comes_with_torch(name)
+                if package.is_from_an_index and not torch_builds.comes_with_torch(name)
             ]
             installed = {**question.installed, **family}
             again = replace(question, installed=installed, limits=[*ours, *others])

@@ -14,6 +14,7 @@ from ..agent_client import injection
 from ..planning import kept_pods
 from ..planning.plan import Plan, make_plan
 from ..plumbing import home, room
+from ..project import listing
 from ..project.snapshot import Snapshot
 from ..providers.base import Terms
 from ..providers.registration import Endpoint
@@ -64,6 +65,7 @@ def commit(plan: Plan, store: Store, run_id: str | None = None) -> Run | Batch:
     try:
         if not run.bucket_folder:
             Path(spec.results.folder).mkdir(parents=True, exist_ok=True)
+        listing.keep_out_of_commits(Path(spec.results.folder), f"{run.id}{'-*' if batch else ''}/")
         earlier = Snapshot(store.find(spec.takes_from).folder) if spec.takes_from else None
         Snapshot(run.folder).take(plan.job.selection, earlier)
         if spec.resumes:

@@ -1,4 +1,4 @@
-"""Checks the paths in the pod that --cache and --checkpoint-dir name."""
+"""The paths in the pod that options such as --cache and --checkpoint-dir name."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.files.tree import is_within
@@ -14,8 +15,21 @@ from podguard_entrypoint.tables import load
 from ..buckets import urls
 
 
+def in_the_project(path: str, project: Path, workdir: str) -> str:
+    """Return a path as seen from the project's top. It may be written from there or the workdir."""
+    is_from_the_top = is_within(posixpath.normpath(path), workdir)
+    is_from_the_top = is_from_the_top and not (project / workdir / workdir).exists()
+    if workdir == "." or is_from_the_top or path.startswith(("/", "~")) or urls.is_url(path):
+        return path
+    return posixpath.normpath(f"{workdir}/{path}") + ("/" if path.endswith("/") else "")
+
+
 def check(
-    checkpoint: str | None, caches: Sequence[str], collect: Sequence[str], volume_path: str
+    checkpoint: str | None,
+    caches: Sequence[str],
+    collect: Sequence[str],
+    volume_path: str,
+    workdir: str,
 ) -> None:
     """Refuse a path that is no place of its own, or that overlaps another."""
     job = f"{volume_path}/.podguard/run/job"
@@ -31,7 +45,9 @@ def check(
             raise UsageError(f"{option} takes a path, not the URL {path}; --output takes a bucket")
         if re.search(r"[*?\0]|^~[^/]|\$", path):
             raise UsageError(f"{option} takes one plain path, without a pattern or $, not {path!r}")
-        holds_more = any(is_within(top, in_full(path)) for top in (job, "/root", "/tmp", "/usr"))
+        holds_more = any(
+            is_within(top, in_full(path)) for top in (in_full(workdir), "/root", "/tmp", "/usr")
+        )
         is_ours = is_within(in_full(path), f"{volume_path}/.podguard")
         is_of_the_system = re.match(f"({'|'.join(load('files')['system'])})(/|$)", in_full(path))
         if (

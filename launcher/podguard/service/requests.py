@@ -6,10 +6,10 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from podguard_entrypoint.cli import split_names
 from podguard_entrypoint.errors import UsageError
@@ -20,12 +20,14 @@ from ..buckets import urls
 from ..planning import buckets, names
 from ..planning.plan import PlanInput
 from ..plumbing import home
-from ..project import notebooks
-from ..project.job import JobOptions, assemble
+from ..project import commands, notebooks
+from ..project.job import Job, JobOptions, assemble
 from ..project.placeholders import Each, fill
+from ..project.selection import Stays
 from ..providers.base import DEFAULT_VOLUME_PATH, Terms
+from ..records import secrets
 from ..records.batch import Variations
-from ..records.spec import GpuFilter, Invocation, Limits, ResultOptions
+from ..records.spec import NO_TIMEOUT, GpuFilter, Input, Invocation, Limits, ResultOptions
 from . import pod_paths, variations
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ _NOT_REPEATED = (
     "notify",
     "each",
     "parallel",
+    "settings_files",
 )
 _AT_HOME = "outputs"
 
@@ -68,8 +71,8 @@ class MarketRequest:
 
     def terms(self) -> Terms:
         volume, _, path = (self.volume or "").partition(":")
-        if path and (not path.startswith("/") or path == "/" or not volume):
-            raise UsageError("--volume takes ID or ID:/absolute/path")
+        if path and (not path.startswith("/") or path == "/"):
+            raise UsageError("--volume takes ID, ID:/absolute/path or :/absolute/path")
         counts = set(filter(None, [names.parse(self.gpu)[1], self.gpu_count]))
         if len(counts) > 1:
             raise UsageError(f"--gpu {self.gpu} and --gpu-count {self.gpu_count} disagree")
@@ -95,6 +98,9 @@ class RunRequest(MarketRequest):
     """The script's or, without a script, the command."""
     folder: Path = Path()
     """Where the request was made, and its relative paths begin."""
+    settings_files: tuple[str, ...] = ()
+    """Those that have had a say, to be shown."""
+    workdir: str | None = None
     schedule: str | None = None
     name: str | None = None
     resume: str | None = None
@@ -127,7 +133,7 @@ class RunRequest(MarketRequest):
     notify: str | None = None
 
     budget: float | None = None
-    timeout: float = Limits.timeout
+    timeout: float | None = None
     idle_timeout: float | None = None
     boot_timeout: float = Limits.boot_timeout
     linger: float = Limits.linger
@@ -153,7 +159,9 @@ class RunRequest(MarketRequest):
         varied, results = self._variations(), self.result_options()
         proven = self._proven_buckets(checkpoint_from)
         options = replace(self._job_options(varied), fetched=proven.files if proven else ())
-        job = assemble(options, [Path(results.folder), home.home()], checked_in)
+        job = assemble(options, _never_uploaded(Path(results.folder)), checked_in)
+        if varied:
+            variations.refuse_values_as_code(varied, job.task.command)
         script, checkpoint = job.code.script, results.checkpoint_dir
         if script and checkpoint and is_within(script, checkpoint):
             raise UsageError(f"--checkpoint-dir {self.checkpoint_dir} holds the job's own script")
@@ -173,7 +181,9 @@ class RunRequest(MarketRequest):
             may_swap_torch=self.torch == "auto",
             force=self.force,
             name=self.name,
-            invocation=self._invocation(),
+            invocation=self._invocation(job.task.secrets),
+            settings_files=self.settings_files,
+            names_the_volumes_path=":" in (self.volume or ""),
             resumes=self.resume,
             buckets=buckets.fitted(proven.buckets, proven.files, job, results.checkpoint_dir)
             if proven
@@ -181,25 +191,48 @@ class RunRequest(MarketRequest):
             warnings=[
                 *(proven.warnings if proven else ()),
                 *(variations.warnings_of(varied) if varied else ()),
+                *_mixed_into_inputs(proven.buckets.inputs if proven else (), job),
+                *self._limits_meant_for_us(job),
                 *["--parallel does nothing without --each."] * bool(self.parallel and not varied),
             ],
             variations=varied,
         )
 
+    def with_commands(self, change: Callable[[str], str]) -> RunRequest:
+        names = ("setup", "after_setup", "smoke", "resume_args")
+        changed: dict[str, Any] = {n: change(text) for n in names if (text := getattr(self, n))}
+        return replace(self, arguments=tuple(map(change, self.arguments)), **changed)
+
     def result_options(self) -> ResultOptions:
         at_home = _AT_HOME if urls.is_url(self.output) else self.output  # if the bucket fails
         _refuse_urls("report", self.report)
         _refuse_urls("collect", self.collect)
-        pod_paths.check(self.checkpoint_dir, self.cache, self.collect, self.terms().volume_path)
+        collect, cache = (tuple(map(self._in_the_project, p)) for p in (self.collect, self.cache))
+        checkpoint = self.checkpoint_dir and self._in_the_project(self.checkpoint_dir)
+        pod_paths.check(checkpoint, cache, collect, self.terms().volume_path, self._workdir)
         return ResultOptions(
             folder=_writable("--output", at_home, self.folder, is_folder=True),
-            collect=self.collect,
-            checkpoint_dir=self.checkpoint_dir and os.path.normpath(self.checkpoint_dir),
-            cache=tuple(map(os.path.normpath, self.cache)),
+            collect=collect,
+            checkpoint_dir=checkpoint and os.path.normpath(checkpoint),
+            cache=tuple(map(os.path.normpath, cache)),
             restartable=self.restartable,
             report=self.report and _writable("--report", self.report, self.folder, is_folder=False),
             notify=self.notify,
         )
+
+    @property
+    def _workdir(self) -> str:
+        return commands.workdir_in(self.folder, self.workdir) if self.workdir else "."
+
+    def _in_the_project(self, path: str) -> str:
+        return pod_paths.in_the_project(path, self.folder, self._workdir)
+
+    def _limits_meant_for_us(self, job: Job) -> Iterator[str]:
+        source = "\n".join(job.code.source.texts.values())
+        given = {word.partition("=")[0] for word in self.arguments}
+        for option, value in (("--budget", self.budget), ("--max-price", self.max_price)):
+            if option in given and value is None and option not in source:
+                yield f"{option} stands after --, so the job gets it and nothing is limited."
 
     def _variations(self) -> Variations | None:
         if not self.each:
@@ -211,7 +244,7 @@ class RunRequest(MarketRequest):
         return variations.read(self.each, self.parallel or 1, self.arguments, others)
 
     def _proven_buckets(self, checkpoint_from: str | None) -> Proven | None:
-        inputs = [urls.input_of(text) for text in self.input]
+        inputs = [(self._in_the_project(p), url) for p, url in map(urls.input_of, self.input)]
         output = urls.output_of(self.output) if urls.is_url(self.output) else None
         if not (inputs or output or checkpoint_from):
             return None
@@ -219,16 +252,19 @@ class RunRequest(MarketRequest):
 
         return proving.prove(inputs, output, checkpoint_from)
 
-    def _invocation(self) -> Invocation:
+    def _invocation(self, hidden: Mapping[str, str]) -> Invocation:
+        masked = self.with_commands(lambda text: secrets.masked(text, hidden))
         options = {
-            each.name: getattr(self, each.name)
+            each.name: getattr(masked, each.name)
             for each in fields(self)
             if each.name not in _NOT_REPEATED
         }
         options["env"] = [name for name in self.env if "=" not in name]
         with_values = dict.fromkeys(each.partition("=")[0] for each in self.env if "=" in each)
         folder, had_notify = str(self.folder.absolute()), self.notify is not None
-        return Invocation(folder, self.script, self.arguments, options, (*with_values,), had_notify)
+        return Invocation(
+            folder, self.script, masked.arguments, options, (*with_values,), had_notify
+        )
 
     def _job_options(self, varied: Variations | None) -> JobOptions:
         """Return the options of the job or, for a batch, of its first."""
@@ -238,6 +274,7 @@ class RunRequest(MarketRequest):
             arguments=tuple(fill(word, first) for word in self.arguments),
             other_arguments=[tuple(fill(word, each) for word in self.arguments) for each in others],
             folder=self.folder,
+            workdir=self.workdir,
             include=self.include,
             env=tuple(fill(text, first) for text in self.env),
             env_files=self.env_file,
@@ -262,7 +299,7 @@ class RunRequest(MarketRequest):
     def _limits(self) -> Limits:
         return Limits(
             budget=self.budget,
-            timeout=self.timeout,
+            timeout=self.timeout or (NO_TIMEOUT if self.budget else Limits.timeout),
             boot_timeout=self.boot_timeout,
             linger=self.linger,
             keep_on_failure=self.keep_on_failure or 0,
@@ -277,6 +314,25 @@ class RunRequest(MarketRequest):
 def check_name(name: str) -> None:
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise UsageError(f"{name!r} will not do as a name; use letters, digits, dots and dashes")
+
+
+def _never_uploaded(results: Path) -> dict[Path, Stays]:
+    """Return our own state, and what runs have put into the folder for results."""
+    names = os.listdir(results) if results.is_dir() else ()
+    of_runs = (results / name for name in names if (home.home() / "runs" / name).is_dir())
+    return {home.home(): Stays.SECRET, **dict.fromkeys(of_runs, Stays.RESULTS)}
+
+
+def _mixed_into_inputs(inputs: Sequence[Input], job: Job) -> Iterator[str]:
+    for each in (each for each in inputs if each.is_folder and each.path not in (".", "./")):
+        start = f"{each.path.rstrip('/')}/"
+        own = sorted(n for n in job.selection.statuses if n.startswith(start) and "/." not in n)
+        if own:
+            more = f" and {len(own) - 1} more" if own[1:] else ""
+            yield (
+                f"The project's {own[0]}{more} will lie among the files of --input {each.path}. "
+                f"To have the input alone, put /{start} into .podguardignore."
+            )
 
 
 def _refuse_urls(option: str, value: str | tuple[str, ...] | None) -> None:

@@ -13,6 +13,7 @@ from podguard_entrypoint.errors import UsageError
 from .. import providers
 from ..buckets import urls
 from ..project import variables
+from ..records import secrets
 from ..records.run import Run, RunState
 from ..records.spec import Invocation
 from ..records.store import Store
@@ -52,7 +53,7 @@ def completed(
     if not (is_on_the_volume or checkpoints.in_a_bucket(run) or checkpoints.at_home(run)):
         place = run.checkpoint or run.results_folder
         raise UsageError(f"run {run.id} has no whole checkpoint in {place}")
-    _refuse_without_variables(result, earlier, run)
+    result = _with_variables(result, earlier, run)
     if earlier.had_notify and not result.notify:
         notes.append(f"Run {run.id} had a --notify URL. That is not stored, so nothing is posted.")
     return result, notes
@@ -98,12 +99,19 @@ def _not_among(names: Collection[str], assignments: Collection[str]) -> list[str
     return [name for name in names if name not in given]
 
 
-def _refuse_without_variables(request: RunRequest, earlier: Invocation, run: Run) -> None:
+def _with_variables(request: RunRequest, earlier: Invocation, run: Run) -> RunRequest:
+    """Put the secrets back into the commands, or refuse if a variable cannot be had."""
     files = [request.folder / name for name in request.env_file]
-    at_hand = [each for each in request.env if "=" in each or each in os.environ]
-    missing = _not_among(
-        [*earlier.variables, *earlier.options.get("env", ())], variables.gather(files, at_hand)
-    )
+    at_hand = [each for each in request.env if "=" in each or variables.at_home(each) is not None]
+    env = variables.gather(files, at_hand)
+    missing = _not_among([*earlier.variables, *earlier.options.get("env", ())], env)
+
+    def revealed(text: str) -> str:
+        missing.extend(_not_among(secrets.names_in(text), os.environ | env))
+        return secrets.revealed(text, os.environ | env)
+
+    request = request.with_commands(revealed)
     if missing:
         flags = " ".join(f"--env {name}=..." for name in dict.fromkeys(missing))
         raise UsageError(f"the values of run {run.id}'s variables are not stored; add {flags}")
+    return request

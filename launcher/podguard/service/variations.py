@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from podguard_entrypoint import command_line
 from podguard_entrypoint.errors import UsageError
 
 from ..project import placeholders
@@ -47,6 +50,19 @@ def read(
             "which each job has its own"
         )
     return variations
+
+
+def refuse_values_as_code(variations: Variations, command: Sequence[str]) -> None:
+    """Refuse a value that a shell would split, expand or run. `command` is the first job's."""
+    written = (*variations.start_of(tuple(command)), *variations.arguments)
+    for line in command_line.shell_lines(written):
+        for name in sorted(placeholders.names_in(line, variations.values)):
+            for value in (each for each in variations.values[name] if shlex.quote(each) != each):
+                variable = re.sub(r"\W", "_", name.upper())
+                raise UsageError(
+                    f"a shell would take {value!r} of --each {name} for code; pass it with "
+                    f"--env '{variable}={{{name}}}', and write \"${variable}\" in the shell's line"
+                )
 
 
 def warnings_of(variations: Variations) -> Iterator[str]:

@@ -10,12 +10,21 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from podguard_entrypoint.tables import torch_builds
+
 from .scenario import ImageSpec
 
 CARD = Path(__file__).with_name("card")
 _SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/sbin")
 _NVIDIA_SMI = "import simcard.smi; simcard.smi.main()"
 _RUN_SCRIPT = "exec(compile(open({0!r}, 'rb').read(), {0!r}, 'exec'))"
+_OLD_UV = """#!/bin/sh
+case " $* " in
+  " --version "|" -V ") echo uv 0.9.0; exit;;
+  *" --excludes"*) echo "error: unexpected argument '--excludes' found" >&2; exit 2;;
+esac
+exec {} "$@"
+"""
 _NOT_SHARED = ("python", "pip", "pypy", "activate", "Activate", "podguard", "nvidia-smi")
 _PASSED_ON = (
     "PIP_",
@@ -61,6 +70,13 @@ def unpack(image: ImageSpec, disk: Path) -> list[str]:
         (packages / "host.pth").write_text("\n".join([*site.getsitepackages(), ""]))
         claim_torch(image, packages)
         _share_commands(disk / "usr/local/bin")
+    if image.torch_family:
+        _claim_its_family(image, packages)
+    if image.old_uv:
+        from uv import find_uv_bin
+
+        (disk / "usr/local/bin/uv").write_text(_OLD_UV.format(shlex.quote(find_uv_bin())))
+        (disk / "usr/local/bin/uv").chmod(0o755)
     return [str(disk / "usr/local/bin"), str(disk / "usr/bin")]
 
 
@@ -116,3 +132,14 @@ def claim_torch(image: ImageSpec, packages: Path) -> None:
     for name, content in (files | {record: "".join(f"{n},,\n" for n in (*files, record))}).items():
         (packages / name).parent.mkdir(parents=True, exist_ok=True)
         (packages / name).write_text(content)
+
+
+def _claim_its_family(image: ImageSpec, packages: Path) -> None:
+    """Write their metadata alone. An import finds this machine's, if it has them."""
+    for name, version in torch_builds.family_of(image.torch).items():
+        if torch := torch_builds.torch_required_by(name, version):
+            folder = packages / f"{name}-{version}.dist-info"
+            folder.mkdir(exist_ok=True)
+            fields = f"Name: {name}\nVersion: {version}\nRequires-Dist: torch=={torch}\n"
+            (folder / "METADATA").write_text(f"Metadata-Version: 2.1\n{fields}")
+            (folder / "RECORD").write_text(f"{folder.name}/METADATA,,\n{folder.name}/RECORD,,\n")

@@ -180,11 +180,10 @@ class SimulatedPod:
             key: str(self.workspace) + value[len(self.mount) :]
             if f"{value}/".startswith(f"{self.mount}/")
             else value
-            for key, value in self.env.items()
+            for key, value in (dict(w.partition("=")[::2] for w in image.env) | self.env).items()
         }
         return {
             **filesystem.inherited_variables(),
-            **dict(word.partition("=")[::2] for word in image.env),
             "HOME": str(self.root / "disk" / "root"),
             "TMPDIR": str(self.root / "disk" / "tmp"),
             "PYTHONPATH": str(filesystem.CARD),

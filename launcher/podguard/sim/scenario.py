@@ -101,6 +101,10 @@ class ImageSpec:
     private: bool = False
     env: tuple[str, ...] = ()
     """The NAME=VALUE words that it sets."""
+    torch_family: bool = False
+    """Whether it has the torchvision and torchaudio of its torch."""
+    old_uv: bool = False
+    """Whether the uv on its PATH is 0.9.0."""
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ The agent and that process share one file, which holds first the order and then 
 from __future__ import annotations
 
 import os
-import shutil
 
 from ... import storage
+from ...files.local import remove_path
 from ..protocol import Install
 
 OVERLAY = "~/.podguard-agent/environment"
@@ -35,6 +35,10 @@ def result(folder: str) -> tuple[str, dict[str, str]]:
     return saved["python"], saved["installed"]
 
 
-def remove_environments(job_folder: str) -> None:
-    for folder in (os.path.expanduser(OVERLAY), os.path.join(job_folder, ".venv")):
-        shutil.rmtree(folder, ignore_errors=True)
+def remove_environments(working_folder: str) -> None:
+    remove_overlay()
+    remove_path(os.path.join(working_folder, ".venv"))
+
+
+def remove_overlay() -> None:
+    remove_path(os.path.expanduser(OVERLAY))

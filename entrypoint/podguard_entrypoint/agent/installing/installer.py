@@ -2,113 +2,117 @@
 
 from __future__ import annotations
 
-import ast
+import contextlib
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import Mapping, Sequence
 
 from ... import storage, versions
+from ...files.local import remove_path
 from ...tables import torch_builds
-from ..protocol import Install
-from . import OVERLAY, indexes, overlay
+from ..protocol import ALL_PACKAGES, Install
+from . import OVERLAY, broken_packages, indexes, overlay, programs, remove_overlay
 from .overlay import Overlay, normal_name
+from .programs import InstallError, UvInThePod, say
 
 _TORCHS_LIBRARIES = re.compile(r"nvidia-|cuda-|(pytorch-)?triton")
 _BUILD_TOOLS = ("setuptools", "wheel", "packaging", "ninja", "psutil", "numpy")
-_PIP_SETTING = re.compile(r"^(global|install)\.([\w-]+)=(.*)$", re.M)
-
-
-class InstallError(Exception):
-    def __init__(self, exit_code: int, output: bytes = b"") -> None:
-        super().__init__(exit_code)
-        self.exit_code = exit_code
-        self.is_unsolvable = b"No solution found" in output
-        self.is_the_projects_build = bool(re.search(rb"Failed to build\s+`[^`]*file://", output))
+_WITH_PKG_RESOURCES = "setuptools<81"
 
 
 def main(path: str) -> int:
     order = Install(**storage.load(path))
-    _remove_overlay()  # a restart may have left one
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            python, installed = _Installer(order, scratch).install()
+            python, installed = _install(order, scratch)
     except InstallError as error:
         if not order.is_optional:
             return error.exit_code
-        _say("that did not install, so the job starts with the image's packages")
+        say("that did not install, so the job starts with the image's packages")
+        remove_overlay()
         python, installed = sys.executable, {}
     storage.save(path, {"python": python, "installed": installed})
     return 0
 
 
-class _Installer:
-    def __init__(self, order: Install, scratch: str) -> None:
+def _install(order: Install, scratch: str) -> tuple[str, dict[str, str]]:
+    """Return the Python that has the packages, and what was installed."""
+    with ThreadPoolExecutor() as pool:  # each starts pip, which is slow to load
+        settings = pool.submit(programs.pip_settings)
+        uv = programs.find_uv(order.uv)
+    if not uv:
+        say("uv cannot be had here, so pip installs")
+        return _with_pip(order)
+    try:
+        made = _WithUv(order, uv, settings.result(), scratch).install()
+    except (InstallError, OSError) as error:
+        # pip forgives some things that uv does not, but knows no lock and no other Python. Nor
+        # does it know uv's sources, and would take a stranger's package of the same name.
+        is_beyond_pip = order.lock is not None or order.python or order.has_own_sources
+        if isinstance(error, InstallError) and is_beyond_pip:
+            raise
+        say(f"uv failed{f' ({error})' if isinstance(error, OSError) else ''}, so pip tries")
+        remove_overlay()
+        return _with_pip(order)
+    made.link_command(uv)
+    own = made.own_packages()
+    return made.python, {name: overlay.version_or_commit(own[name]) for name in sorted(own)}
+
+
+def _with_pip(order: Install) -> tuple[str, dict[str, str]]:
+    before = {name: package.version for name, package in overlay.packages_in(sys.path).items()}
+    companions = [line for line in order.companions if _name_in(line) in before]
+    swap = shlex.join(["pip", "install", *order.torch, *_links(order), *companions])
+    for command in filter(None, (order.torch and swap, order.without_uv)):
+        if exit_code := subprocess.call(["/bin/sh", "-c", str(command)]):
+            raise InstallError(exit_code)
+    after = sorted(overlay.packages_in(sys.path).items())
+    added = {n: overlay.version_or_commit(p) for n, p in after if before.get(n) != p.version}
+    return sys.executable, added
+
+
+class _WithUv:
+    def __init__(self, order: Install, uv: str, settings: Mapping[str, str], scratch: str) -> None:
         self._order = order
         self._scratch = scratch
+        self._folder = os.path.expanduser(OVERLAY)
         self._in_image = overlay.packages_in(sys.path)
-        with ThreadPoolExecutor() as pool:  # each starts pip, which is slow to load
-            settings = pool.submit(_pip_settings)
-            self._uv = _find_uv() or ""
-        self._pip_settings = settings.result()
-        self._env = indexes.configure(self._pip_settings, os.environ, scratch, order.has_own_index)
-        self._env.setdefault("UV_HTTP_TIMEOUT", "120")
-        self._env.pop("UV_SYSTEM_PYTHON", None)
+        self._pips_constraints = settings.get("constraint", "").split()
+        self._uv = UvInThePod(
+            uv, indexes.configure(settings, os.environ, scratch, order.has_own_index)
+        )
+        self._uv.env.setdefault("UV_HTTP_TIMEOUT", "120")
+        self._uv.env.pop("UV_SYSTEM_PYTHON", None)
 
-    def install(self) -> tuple[str, dict[str, str]]:
-        """Return the Python that has the packages, and what was installed."""
-        if not self._uv:
-            _say("uv cannot be had here, so pip installs")
-            return self._with_pip()
-        try:
-            made = self._with_or_without_the_project()
-        except (InstallError, OSError) as error:
-            if isinstance(error, InstallError) and not self._could_pip_do_it():
-                raise
-            _say(f"uv failed{f' ({error})' * isinstance(error, OSError)}, so pip tries")
-            _remove_overlay()
-            return self._with_pip()
-        own = made.own_packages()
-        return made.python, {name: overlay.version_or_commit(own[name]) for name in sorted(own)}
-
-    def _could_pip_do_it(self) -> bool:
-        """pip forgives some things that uv does not, but knows no lock and no other Python.
-
-        Nor does it know uv's sources, and would take a stranger's package of the same name.
-        """
-        order = self._order
-        return order.lock is None and not (order.python or order.has_own_sources)
-
-    def _with_or_without_the_project(self) -> Overlay:
-        """Install with uv. If the project itself does not build, install only its dependencies.
+    def install(self) -> Overlay:
+        """If the project itself does not build, install only its dependencies.
 
         Many a project says how to build it, and is only a folder of scripts.
         """
         try:
-            return self._with_uv()
+            return self._for_the_right_python()
         except InstallError as error:
             alone = self._order.without_the_project
-            if not error.is_the_projects_build or alone is None:
+            if "file://" not in error.unbuilt or alone is None:
                 raise
-        _say("the project cannot be built as a package, so only its dependencies are installed")
+        say("the project cannot be built as a package, so only its dependencies are installed")
         self._order = self._order._replace(arguments=alone)
-        _remove_overlay()
-        return self._with_uv()
+        remove_overlay()
+        return self._for_the_right_python()
 
-    def _with_uv(self) -> Overlay:
+    def _for_the_right_python(self) -> Overlay:
         order = self._order
         if order.lock is not None:
             return self._from_the_lock()
         if order.python and order.python != versions.show(sys.version_info[:2]):
             if made := self._with_another_python(order.python):
                 return made
-            _say(f"Python {order.python} cannot be had here, so the image's is tried")
+            say(f"Python {order.python} cannot be had here, so the image's is tried")
             return self._over_the_image()
         try:
             return self._over_the_image()
@@ -119,28 +123,36 @@ class _Installer:
             raise
 
     def _with_another_python(self, version: str) -> Overlay | None:
-        _say(f"the job gets Python {version}, without the image's packages")
-        folder = os.path.expanduser(OVERLAY)
-        _remove_overlay()
+        say(f"the job gets Python {version}, without the image's packages")
+        remove_overlay()
         try:
-            self._run("venv", "--quiet", "--no-project", "--seed", "--python", version, folder)
+            made = self._new_environment("--seed", "--python", version)
         except InstallError:
             return None
-        self._install(made := Overlay(folder), {}, *self._order.instead_of_the_images)
+        self._add_requirements(made, {}, *self._order.instead_of_the_images)
         return made
 
     def _over_the_image(self) -> Overlay:
-        order, folder = self._order, os.path.expanduser(OVERLAY)
-        self._run("venv", "--quiet", "--no-project", "--python", sys.executable, folder)
-        made = Overlay(folder)
+        order, image = self._order, self._in_image
+        made = self._new_environment("--python", sys.executable)
         replaced = torch_builds.FAMILY if order.torch or self._judged_another_torch() else ()
-        inherited = {name: each for name, each in self._in_image.items() if name not in replaced}
+        inherited = {name: each for name, each in image.items() if name not in replaced}
         made.inherit()
         made.stand_in_for(inherited)
-        self._install(made, inherited)
-        made.drop_stand_ins()
+        wanted = self._add_requirements(made, inherited)
         own = made.own_packages()
-        made.link_shared_folders(each for name, each in inherited.items() if name not in own)
+        made.stand_in_for({n: image[n] for n in replaced if n in image and n not in own})
+
+        def add(more: Sequence[str]) -> bool:
+            same = [f"{name}==={each.version}" for name, each in made.all_packages().items()]
+            limits = ["--constraint", self._file(same), *_links(order)]
+            return not self._uv.quietly(*self._start(made), *wanted, *more, *limits).returncode
+
+        hidden = broken_packages.mend(self._uv, made, image, order.imported, add)
+        made.drop_stand_ins(image)
+        gone = {*made.own_packages(), *hidden}
+        made.link_shared_folders(each for name, each in image.items() if name not in gone)
+        made.hide({name: image[name] for name in hidden}, image)
         made.show_to_the_image()
         return made
 
@@ -149,22 +161,31 @@ class _Installer:
         return bool(judged and there and judged not in (there.version, _public(there.version)))
 
     def _from_the_lock(self) -> Overlay:
-        order, folder = self._order, os.path.abspath(".venv")
-        self._env["UV_PROJECT_ENVIRONMENT"] = folder
+        """Install on the container's disk, as the volume may be slow. `.venv` leads there."""
+        order, kept = self._order, self._kept_for_the_lock()
+        self._uv.env["UV_PROJECT_ENVIRONMENT"] = self._folder
         sync = ["sync", *(order.lock or ()), *(["--python", order.python] if order.python else [])]
-        kept = self._kept_for_the_lock()
         if kept:
-            self._run("venv", "--quiet", "--clear", "--no-project", "-p", sys.executable, folder)
-            Overlay(folder).link_whole(self._in_image[name] for name in kept)
+            made = self._new_environment("--python", sys.executable)
+            made.link_whole(self._in_image[name] for name in kept)
             sync += ["--inexact", "--python", sys.executable]
         replaced = [n for n in order.judged if n in torch_builds.FAMILY] if order.torch else []
-        self._run(*sync, *(f"--no-install-package={name}" for name in (*kept, *replaced)))
-        made = Overlay(folder)
+        try:
+            self._uv.run(*sync, *(f"--no-install-package={name}" for name in (*kept, *replaced)))
+        except InstallError as error:
+            if error.lacking_module == "pkg_resources":
+                cure = f'build-constraint-dependencies = ["{_WITH_PKG_RESOURCES}"]'
+                say(f"put {cure} under [tool.uv] in pyproject.toml, and run `uv lock`")
+            raise
+        made = Overlay(self._folder)
         if order.arguments or order.torch:
             companions = [line for line in order.companions if _name_in(line) in replaced]
             wanted = (*order.arguments, *self._torch(made), *companions)
-            self._run("pip", "install", "--python", made.python, *wanted, *self._earlier())
+            self._uv.run("pip", "install", "--python", made.python, *wanted, *self._earlier())
         made.link_pip()
+        remove_path(".venv")
+        with contextlib.suppress(OSError):  # some volumes hold no links
+            os.symlink(self._folder, ".venv")
         return made
 
     def _kept_for_the_lock(self) -> list[str]:
@@ -178,54 +199,73 @@ class _Installer:
         ]
         return same if self._order.keeps_torch and "torch" in same else []
 
-    def _install(self, made: Overlay, inherited: overlay.Packages, *more: str) -> None:
-        order = self._order
-        start = ["pip", "install", "--python", made.python, *self._pips_constraints()]
-        unbuilt = [name for name in order.built_with_torch if name not in inherited]
-        wanted = [*order.arguments, *self._torch(made), *self._companions(), *more]
-        wanted += [f"--no-build-isolation-package={name}" for name in unbuilt]
-        if not (order.arguments or order.torch or more):
-            return
-        limits = [*self._judged(inherited), *self._earlier()]
-        try:
-            if unbuilt:  # they must be built against the torch that they will run with
-                self._run(*start, *self._before_builds(wanted), *limits)
-            self._run(*start, *wanted, *limits)
-        except InstallError as error:
-            if not (error.is_unsolvable and limits):
-                raise
-            _say("the planned versions do not fit this pod, so they are resolved anew")
-            self._run(*start, *wanted)
+    def _new_environment(self, *options: str) -> Overlay:
+        self._uv.run("venv", "--quiet", "--no-project", *options, self._folder)
+        return Overlay(self._folder)
 
-    def _before_builds(self, wanted: Sequence[str]) -> list[str]:
-        """Return the arguments that install all but the packages which need torch to be built."""
-        later = self._file("later", self._order.built_with_torch)
-        return [*wanted, "torch", *_BUILD_TOOLS, "--excludes", later]
+    def _start(self, made: Overlay) -> list[str]:
+        constraints = (f"--constraint={file}" for file in self._pips_constraints)
+        return ["pip", "install", "--python", made.python, *constraints]
+
+    def _add_requirements(
+        self, made: Overlay, inherited: overlay.Packages, *more: str
+    ) -> list[str]:
+        """Install, with a cure for each way in which that is known to fail. Return uv's words."""
+        order = self._order
+        if not (order.arguments or order.torch or more):
+            return []
+        companions = [line for line in order.companions if _name_in(line) in self._in_image]
+        wanted = [*order.arguments, *self._torch(made), *companions, *more]
+        limits = [*self._judged(inherited), *self._earlier()]
+        with_torch = {name for name in order.built_with_torch if name not in inherited}
+        tools: list[str] = []
+        built_alone = set()
+        while True:
+            for_builds = self._for_builds(with_torch, tools)
+            try:
+                if with_torch:  # uv builds them last, so against the torch that they will run with
+                    first = [] if "torch" in self._in_image and inherited else ["torch"]
+                    first += (*_BUILD_TOOLS, *order.build_tools, *tools)
+                    self._uv.run(*self._start(made), *first, *limits)
+                self._uv.run(*self._start(made), *wanted, *for_builds, *limits)
+                return [*wanted, *for_builds]
+            except InstallError as error:
+                named = re.match(r"[\w.-]+(?===| @)", error.unbuilt)
+                unbuilt = normal_name(named[0]) if named else ALL_PACKAGES
+                if error.is_unsolvable and limits:
+                    say("the planned versions do not fit this pod, so they are resolved anew")
+                    limits = []
+                elif error.lacking_module == "pkg_resources" and not tools:
+                    say(f"that build needs pkg_resources, so it gets {_WITH_PKG_RESOURCES}")
+                    tools = [_WITH_PKG_RESOURCES]
+                elif error.lacking_module == "torch" and unbuilt not in with_torch:
+                    say("that build needs torch, so it gets the job's")
+                    with_torch.add(unbuilt)
+                elif ALL_PACKAGES in with_torch and named and unbuilt not in built_alone:
+                    built_alone.add(unbuilt)  # in isolation, so with the tools that it asks for
+                    self._uv.run(*self._start(made), "--no-deps", error.unbuilt)
+                else:
+                    raise
+
+    def _for_builds(self, with_torch: set[str], tools: Sequence[str]) -> list[str]:
+        words = [f"--no-build-isolation-package={name}" for name in sorted(with_torch)]
+        words = ["--no-build-isolation"] if ALL_PACKAGES in with_torch else words
+        return [*words, *(["--build-constraint", self._file(tools)] if tools else [])]
 
     def _torch(self, made: Overlay) -> list[str]:
         """Return the arguments for another torch. A mirror that has it spares the links."""
-        wanted = [*self._order.torch]
-        trial = [self._uv, "pip", "install", "--python", made.python, "--dry-run", "--no-deps"]
-        if (
-            self._links()
-            and subprocess.run([*trial, *wanted], env=self._env, capture_output=True).returncode
-        ):
-            return [*wanted, *self._links()]
-        return wanted
-
-    def _links(self) -> list[str]:
-        return [f"--find-links={link}" for link in self._order.torch_links]
-
-    def _companions(self) -> list[str]:
-        return [line for line in self._order.companions if _name_in(line) in self._in_image]
+        wanted, links = [*self._order.torch], _links(self._order)
+        trial = ["pip", "install", "--python", made.python, "--dry-run", "--no-deps", *wanted]
+        return [*wanted, *links] if links and self._uv.quietly(*trial).returncode else wanted
 
     def _judged(self, inherited: overlay.Packages) -> list[str]:
         """Return the arguments that hold packages to the plan's versions.
 
-        One that the image has may stay as it is, as it would with pip.
+        One that the image has may stay as it is, as it would with pip. A build that asks for torch
+        gets the version that it will run with.
         """
-        lines = []
-        for name, version in self._order.judged.items():
+        lines, judged = [], self._order.judged
+        for name, version in judged.items():
             public = _public(version)
             there = _public(inherited[name].version) if name in inherited else None
             if name in self._order.earlier:
@@ -234,67 +274,29 @@ class _Installer:
                 lines.append(f"{name}=={public}")
             elif there == public or versions.parse(there) != versions.parse(public):
                 lines.append(f"{name}<={max(there, public, key=versions.parse)}")
-        return ["--constraint", self._file("judged", lines)] if lines else []
+        words = ["--constraint", self._file(lines)] if lines else []
+        torch = judged.get("torch") or ("torch" in inherited and inherited["torch"].version)
+        if torch:
+            words += ["--build-constraint", self._file([f"torch=={_public(torch)}"])]
+        return words
 
     def _earlier(self) -> list[str]:
         earlier = self._order.earlier.items()
         pins = [f"{name}==={version}" for name, version in earlier if "://" not in version]
         commits = [f"{name} @ {commit}" for name, commit in earlier if "://" in commit]
+        for start in self._order.logins:
+            commits = [each.replace(re.sub(r"//.*@", "//", start), start) for each in commits]
         return [
-            *(["--constraint", self._file("earlier", pins)] if pins else []),
-            *(["--override", self._file("commits", commits)] if commits else []),
+            *(["--constraint", self._file(pins)] if pins else []),
+            *(["--override", self._file(commits)] if commits else []),
         ]
 
-    def _pips_constraints(self) -> list[str]:
-        files = self._pip_settings.get("constraint", "").split()
-        return [f"--constraint={file}" for file in files]
-
-    def _with_pip(self) -> tuple[str, dict[str, str]]:
-        order = self._order
-        before = {name: package.version for name, package in self._in_image.items()}
-        swap = shlex.join(["pip", "install", *order.torch, *self._links(), *self._companions()])
-        for command in filter(None, (order.torch and swap, order.without_uv)):
-            if exit_code := subprocess.call(["/bin/sh", "-c", str(command)]):
-                raise InstallError(exit_code)
-        after = sorted(overlay.packages_in(sys.path).items())
-        added = {n: overlay.version_or_commit(p) for n, p in after if before.get(n) != p.version}
-        return sys.executable, added
-
-    def _file(self, name: str, lines: Sequence[str]) -> str:
-        path = os.path.join(self._scratch, f"{name}.txt")
-        with open(path, "w", encoding="utf-8") as file:
-            file.writelines(f"{line}\n" for line in lines)
-        return path
-
-    def _run(self, *arguments: str) -> None:
-        """Run uv, and pass on what it prints."""
-        errors = b""
-        with subprocess.Popen([self._uv, *arguments], env=self._env, stderr=subprocess.PIPE) as uv:
-            for line in uv.stderr or ():
-                errors += line if b"No solution" in line or b"Failed to build" in line else b""
-                sys.stderr.buffer.write(line)
-                sys.stderr.buffer.flush()
-        if uv.returncode:
-            raise InstallError(uv.returncode, errors)
+    def _file(self, lines: Sequence[str]) -> str:
+        return programs.lines_as_a_file(self._scratch, lines)
 
 
-def _find_uv() -> str | None:
-    folders = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    if not shutil.which("uv", path=folders):
-        _pip("install", "--only-binary=:all:", "--retries=1", "--timeout=15", "uv")
-    return shutil.which("uv", path=folders)
-
-
-def _pip_settings() -> Mapping[str, str]:
-    listed = sorted(_PIP_SETTING.findall(_pip("config", "list")))  # `install` wins over `global`
-    in_files = {name: ast.literal_eval(value) for _, name, value in listed}
-    return {**in_files, **indexes.settings_in(os.environ)}
-
-
-def _pip(*arguments: str) -> str:
-    """Return what pip prints. It runs outside the project, whose modules might hide Python's."""
-    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", *arguments]
-    return subprocess.run(command, cwd="/", capture_output=True, errors="replace").stdout
+def _links(order: Install) -> list[str]:
+    return [f"--find-links={link}" for link in order.torch_links]
 
 
 def _public(version: str) -> str:
@@ -303,11 +305,3 @@ def _public(version: str) -> str:
 
 def _name_in(requirement: str) -> str:
     return normal_name(requirement.partition("=")[0])
-
-
-def _remove_overlay() -> None:
-    shutil.rmtree(os.path.expanduser(OVERLAY), ignore_errors=True)
-
-
-def _say(text: str) -> None:
-    print(f"podguard: {text}.", file=sys.stderr, flush=True)

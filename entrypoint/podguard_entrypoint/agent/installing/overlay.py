@@ -9,8 +9,9 @@ import os
 import re
 import shutil
 import site
+import sys
 from importlib import metadata
-from typing import Iterable, Mapping
+from typing import Collection, Iterable, Mapping
 
 _STAND_IN = "podguard-stand-in"
 # NVIDIA's libraries are found by their path from the package that links to them.
@@ -23,6 +24,10 @@ _PUT_FIRST = (
     "import site, sys; p = {folder!a}; "
     "at = [each.endswith('-packages') for each in sys.path].index(True); "
     "p in sys.path or (sys.path.insert(at, p), site.addsitedir(p))\n"
+)
+_SWAP = (
+    "import sys; views = {views!a}; "
+    "sys.path[:] = dict.fromkeys(map(views.get, sys.path, sys.path))\n"
 )
 
 Packages = Mapping[str, metadata.Distribution]
@@ -39,6 +44,11 @@ def packages_in(folders: list[str]) -> dict[str, metadata.Distribution]:
     return {normal_name(name): each for name, each in named if name and each.version}
 
 
+def top_names(package: metadata.Distribution) -> set[str]:
+    """Return the names by which a package is imported."""
+    return {entry.partition(".")[0] for entry in _top_entries(package)}
+
+
 def version_or_commit(package: metadata.Distribution) -> str:
     origin = json.loads(package.read_text("direct_url.json") or "{}")
     if "vcs_info" not in origin:
@@ -49,13 +59,19 @@ def version_or_commit(package: metadata.Distribution) -> str:
 
 class Overlay:
     def __init__(self, folder: str) -> None:
+        self._folder = folder
         self.python = os.path.join(folder, "bin", "python")
         (self._packages,) = glob.glob(
             os.path.join(glob.escape(folder), "lib/python*/site-packages")
         )
 
-    def own_packages(self) -> dict[str, metadata.Distribution]:
+    def all_packages(self) -> dict[str, metadata.Distribution]:
+        """Return its own, and the stand-ins."""
         return packages_in([self._packages])
+
+    def own_packages(self) -> dict[str, metadata.Distribution]:
+        found = self.all_packages().items()
+        return {name: each for name, each in found if each.read_text(_STAND_IN) is None}
 
     def inherit(self) -> None:
         """Let the environment import the image's packages, after its own."""
@@ -74,9 +90,39 @@ class Overlay:
             listed = ("METADATA", _STAND_IN, "RECORD")
             self._write(f"{folder}/RECORD", "".join(f"{folder}/{file},,\n" for file in listed))
 
-    def drop_stand_ins(self) -> None:
+    def drop_stand_ins(self, names: Collection[str]) -> None:
         for mark in glob.glob(os.path.join(glob.escape(self._packages), "*", _STAND_IN)):
-            shutil.rmtree(os.path.dirname(mark))
+            folder = os.path.dirname(mark)
+            if normal_name(os.path.basename(folder).partition("-")[0]) in names:
+                shutil.rmtree(folder)
+
+    def hide(self, hidden: Packages, image: Packages) -> None:
+        """Put a folder of links to all else in the place of each that holds one of these packages.
+
+        So neither an import nor a search of the metadata finds them, and the image stays as it is.
+        """
+        if not hidden:
+            return
+        shared = {
+            e for name, each in image.items() if name not in hidden for e in _top_entries(each)
+        }
+        gone = {entry for each in hidden.values() for entry in _top_entries(each)} - shared
+        views: dict[str, str] = {}
+        for folder in filter(os.path.isdir, sys.path):
+            entries = set(os.listdir(folder))
+            unwanted = {e for e in entries if e in gone or _described_by(e) in hidden}
+            if any(map(_described_by, unwanted)):
+                views[folder] = view = os.path.join(self._folder, "image", str(len(views)))
+                os.makedirs(view)
+                for entry in entries - unwanted:
+                    os.symlink(os.path.join(folder, entry), os.path.join(view, entry))
+        self._write("zzz_podguard_hidden.pth", _SWAP.format(views=views))
+
+    def link_command(self, program: str) -> None:
+        """Put a program first on the job's PATH, unless the job has installed its own."""
+        link = os.path.join(os.path.dirname(self.python), os.path.basename(program))
+        if not os.path.lexists(link):
+            os.symlink(program, link)
 
     def link_shared_folders(self, packages: Iterable[metadata.Distribution]) -> None:
         """Complete the folders that a new package shares with one of the image's, and hides."""
@@ -103,7 +149,7 @@ class Overlay:
 
         The image's commands, such as torchrun, start that Python and must find the job's packages.
         """
-        with open(os.path.join(_image_folders()[0], "podguard_overlay.pth"), "w") as file:
+        with open(os.path.join(_image_folders()[0], "zzz_podguard_overlay.pth"), "w") as file:
             file.write(_PUT_FIRST.format(folder=self._packages))
 
     def _link(self, package: metadata.Distribution, names: Iterable[str]) -> None:
@@ -151,6 +197,15 @@ def _with_requirements(package: metadata.Distribution) -> str:
         *(f"Requires-Dist: {requirement}" for requirement in package.requires or ()),
     ]
     return "\n".join([*lines, ""])
+
+
+def _top_entries(package: metadata.Distribution) -> set[str]:
+    named = (package.read_text("top_level.txt") or "").split()
+    return {*named, *(name.partition("/")[0] for name in _files(package))}
+
+
+def _described_by(entry: str) -> str | None:
+    return normal_name(entry.partition("-")[0]) if entry.endswith("-info") else None
 
 
 def _files(package: metadata.Distribution) -> list[str]:

@@ -1,0 +1,63 @@
+"""Arguments that will not mean in the pod what they mean here."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+
+from podguard_entrypoint import command_line
+from podguard_entrypoint.files.tree import is_within
+from podguard_entrypoint.tables import load
+
+from ..project.job import Job
+from ..project.selection import Stays
+
+_FOR_OUTPUT = re.compile(r"(?i)(?<![a-z])(o|out(put|dir|file)?|logs?|logdir|save|cache|results?)\b")
+_SHOWN = 3
+
+
+def left_at_home(job: Job, made_in_the_pod: Collection[str]) -> list[str]:
+    """Point out files and folders that an argument names, which are here and are not uploaded."""
+    problems: dict[str, str | None] = {}
+    for command in (job.task.command, *job.other_commands):
+        words = command_line.parse(command).arguments
+        for before, word in zip(("", *words), words, strict=False):
+            option, _, path = word.partition("=") if "=" in word else (before, "", word)
+            is_an_option = option.startswith("-") or "=" in word
+            is_for_output = is_an_option and _FOR_OUTPUT.search(option.replace("_", "-"))
+            if path not in problems and not is_for_output:
+                problems[path] = _problem_with(job, path, made_in_the_pod)
+    return [*filter(None, problems.values())][:_SHOWN]
+
+
+def _problem_with(job: Job, path: str, made_in_the_pod: Collection[str]) -> str | None:
+    selection = job.selection
+    here = os.path.normpath(os.path.join(selection.root, job.task.workdir, path))
+    name = os.path.relpath(here, selection.root)
+    if not (path and os.path.exists(here)) or name == job.code.script:
+        return None
+    if any(is_within(name, each) or is_within(here, each) for each in made_in_the_pod):
+        return None
+    is_inside = is_within(here, str(selection.root))
+    there = os.path.relpath(name if is_inside else os.path.basename(here), job.task.workdir)
+    if os.path.isabs(path) or not is_inside:
+        is_of_the_system = re.match(f"({'|'.join(load('files')['system'])})(/|$)", here)
+        is_the_users = is_inside or os.path.isfile(here) or is_within(here, str(Path.home()))
+        if is_of_the_system or not is_the_users or job.setup_may_make(path):
+            return None
+        is_uploaded = is_inside and selection.has(name)
+        include = "" if is_uploaded else f"Add --include {shlex.quote(path)}. "
+        return (
+            f"The command names {path}, which is a path on this machine. {include}In the pod, it "
+            f"is called {shlex.quote(there)}."
+        )
+    if selection.has(name) or job.setup_may_make(path):
+        return None
+    why = next((why for top, why in selection.left_out.items() if is_within(name, top)), None)
+    return (
+        f"The command names {path}, which stays at home ({why or Stays.IGNORED}). "
+        f"Add --include {shlex.quote(name)}."
+    )
