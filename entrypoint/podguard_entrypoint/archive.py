@@ -1,4 +1,4 @@
-"""This package as one file, `podguard-entrypoint.pyz`. The same source gives the same bytes."""
+"""This package as one file. The same source and root certificates give the same bytes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import io
 import zipfile
 from functools import lru_cache
 from pathlib import Path
+
+from . import roots
 
 _MAIN = "from podguard_entrypoint.cli import main\nraise SystemExit(main())\n"
 
@@ -15,7 +17,7 @@ def build(*, small: bool = False) -> bytes:
     """Return this package as a zip file that Python can run.
 
     By default files are stored: zlib's output differs by version, and a Python may lack it.
-    A `small` one is compressed, and holds the gate without the agent.
+    A `small` one is compressed, and holds the gate without the agent and the roots.
     """
     package = Path(__file__).parent
     files = {
@@ -24,6 +26,8 @@ def build(*, small: bool = False) -> bytes:
         for path in package.rglob(pattern)
         if not (small and path.relative_to(package).parts[0] in ("agent", "files"))
     }
+    if not small:
+        files[f"{package.name}/{roots.FILE}"] = roots.read()
     buffer = io.BytesIO()
     buffer.write(b"#!/usr/bin/env python3\n")
     with zipfile.ZipFile(buffer, "a") as archive:
@@ -37,5 +41,7 @@ def build(*, small: bool = False) -> bytes:
 if __name__ == "__main__":
     import sys
 
+    if not roots.read():
+        sys.exit("this Python has no root certificates to pack; install certifi or pip")
     Path(sys.argv[1]).write_bytes(build())
     Path(sys.argv[1]).chmod(0o755)

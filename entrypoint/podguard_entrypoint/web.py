@@ -11,10 +11,11 @@ import urllib.error
 import urllib.request
 from typing import Any, Mapping
 
-from . import __version__
+from . import __version__, roots
 
 # Cloudflare, which stands in front of RunPod and Discord, refuses urllib's own name.
 USER_AGENT = f"podguard/{__version__}"
+CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _TIMEOUT = 20
 _DISCORD_LIMIT = 1900
 
@@ -27,7 +28,7 @@ def request(method: str, url: str, body: Any = None, key: str | None = None) -> 
         headers["Content-Type"] = "application/json"
     try:
         prepared = urllib.request.Request(url, data, headers, method=method)
-        context = tls_context(may_go_unverified=key is not None)
+        context = tls_context() if prepared.type == "https" else None
         with urllib.request.urlopen(prepared, timeout=_TIMEOUT, context=context) as response:
             return response.status, response.read()
     except urllib.error.HTTPError as error:
@@ -46,23 +47,12 @@ def is_url(text: str) -> bool:
     return bool(re.fullmatch(r"https?://[^\s/]+\S*", text))
 
 
-def tls_context(*, may_go_unverified: bool = False) -> ssl.SSLContext:
-    """Verify with any certificates that the image has.
-
-    With none at all, a pod that cannot end itself bills for ever, whereas its key can do nothing
-    but end it. So that key alone may travel unverified.
-    """
+def tls_context() -> ssl.SSLContext:
+    """Trust the system's authorities, those that the user names, and the roots that we bring."""
     context = ssl.create_default_context()
-    for bundle in filter(None, map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))):
+    for path in filter(None, map(os.environ.get, CA_VARIABLES)):
         with contextlib.suppress(OSError):
-            context.load_verify_locations(bundle)
-    for module in ("certifi", "pip._vendor.certifi"):
-        if not context.cert_store_stats()["x509_ca"]:
-            with contextlib.suppress(ImportError, OSError):
-                context.load_verify_locations(__import__(module, fromlist=["where"]).where())
-    folder = ssl.get_default_verify_paths().capath
-    has_roots = context.cert_store_stats()["x509_ca"] or (folder and os.listdir(folder))
-    if may_go_unverified and not has_roots:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
+            context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path,)))
+    if own := roots.read():
+        context.load_verify_locations(cadata=own.decode())
     return context

@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import certifi
 import docker
 import pytest
 
@@ -18,6 +19,7 @@ from tests.support import ROOT, conformance, eventually, run, write
 from tests.support.drawn_jobs import Direct, at_home, draw
 from tests.support.engines import SITE, import_image, root_file_system, running_engine
 from tests.support.machines import card
+from tests.support.proxies import intercepting_proxy
 from tests.support.registries import Registry
 from tests.support.rentals import (
     attempts,
@@ -229,20 +231,21 @@ def test_a_finished_job_does_not_run_again_but_an_interrupted_one_does(engine, g
         assert pod.state == "stopped"
 
 
-def test_a_pod_ends_itself_over_tls_without_any_ca_certificates(engine, guarded, rented, serve_tls):
-    _, env, options = rented
-    url, requests = serve_tls
-    env |= on_card(120) | {"RUNPOD_API_BASE_URL": url, "PODGUARD_ON_FAIL": "terminate"}
-    finish(start(engine, guarded, "true", environment=env, **options))
-    assert requests == ["/v2/pods/abc"]
-
-
-@pytest.fixture
-def serve_tls(serve):
-    requests = []
-    return serve(
-        lambda request: (requests.append(request.path), (200, {}, b"{}"))[1], tls=True
-    ), requests
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_without_ca_certificates_the_key_goes_only_where_our_own_roots_vouch(
+    engine, guarded, rented, tmp_path, monkeypatch, is_packed
+):
+    pod, env, options = rented
+    with intercepting_proxy(tmp_path, {"api.invalid": env["RUNPOD_API_BASE_URL"]}) as (proxy, root):
+        if is_packed:
+            monkeypatch.setattr(certifi, "where", lambda: root)
+        write({"../volume/gate.pyz": archive.build.__wrapped__()})
+        env |= {"RUNPOD_API_BASE_URL": "https://api.invalid", "HTTPS_PROXY": proxy}
+        env |= on_card(120) | {"PODGUARD_ON_FAIL": "terminate"}
+        gate = ["python3", "/workspace/gate.pyz", "--"]
+        container = start(engine, guarded, "true", entrypoint=gate, environment=env, **options)
+        eventually(lambda: pod.state == "deleted" or b"did not accept" in container.logs())
+    assert pod.state == ("deleted" if is_packed else "starting")
 
 
 def test_a_run_goes_to_the_current_context_unless_docker_host_is_set(engine, monkeypatch):

@@ -1,7 +1,7 @@
 """The pod's start command: waits for one particular agent, and ends the pod if none takes over.
 
-The launcher sends this file's text without annotations and docstrings, and the whole command has
-to stay under 4,000 characters. So it imports nothing of ours until the agent has come.
+The launcher sends this file's text compressed, and the whole command has to stay under 4,000
+characters. So it imports nothing of ours until the agent has come.
 """
 
 import base64
@@ -10,10 +10,12 @@ import hashlib
 import hmac
 import json
 import os
+import ssl
 import sys
 import threading
 import time
 import urllib.request
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 arrived = threading.Event()
@@ -64,8 +66,6 @@ def receive(deadline: float) -> bool:
             return True
     with ThreadingHTTPServer((setting("HOST"), int(setting("PORT"))), Handler) as server:
         if setting("TLS"):
-            import ssl
-
             with open("tls.pem", "wb") as file:
                 file.write(base64.b64decode(setting("TLS")))
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -80,8 +80,6 @@ def receive(deadline: float) -> bool:
 
 def hand_over() -> None:
     """Become the agent. Unpacked, each module is compiled once and not by every child."""
-    import zipfile
-
     sys.path[0] = os.path.expanduser("~/.podguard-agent")  # setup may well empty /tmp
     zipfile.ZipFile("agent.pyz").extractall(sys.path[0])
     from podguard_entrypoint.agent.main import main
@@ -89,21 +87,34 @@ def hand_over() -> None:
     main()
 
 
+def tls_contexts() -> "list[ssl.SSLContext]":
+    """Verify with the agent's roots. If no agent has come, nothing has run, and any server will do.
+
+    The image may have no roots, and the pod's key can then do no more than end an empty pod.
+    """
+    verified = ssl.create_default_context()
+    try:
+        agent = zipfile.ZipFile(setting("DIR") + "/agent.pyz")
+    except (OSError, zipfile.BadZipFile):
+        return [verified, ssl._create_unverified_context()]
+    with agent, contextlib.suppress(Exception):
+        verified.load_verify_locations(cadata=agent.read("podguard_entrypoint/roots.pem").decode())
+    return [verified]
+
+
 def end_pod() -> None:
     """Delete the pod by any call that works. Stop it if none does, or if it may hold results."""
-    import ssl
-
     key, deletes, stops = json.loads(os.path.expandvars(base64.b64decode(setting("WAYS"))))
     headers = {"Content-Type": "application/json", "User-Agent": "podguard"}
     headers["Authorization"] = "Bearer " + os.environ.get(key, "")
     keep = os.path.exists(setting("DIR") + "/../baseline.json") and not setting("LASTING")
     calls = stops if keep else deletes * 3 + stops
+    contexts = tls_contexts()
     while True:
         for method, url, body in calls:
             data = body and json.dumps(body).encode()
             request = urllib.request.Request(url, data, headers, method=method)
-            # The image may have no CA certificates, and this key can do nothing but end this pod.
-            for context in (None, ssl._create_unverified_context()):
+            for context in contexts:
                 with contextlib.suppress(Exception):
                     urllib.request.urlopen(request, timeout=20, context=context)
                     break

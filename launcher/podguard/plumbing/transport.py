@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ipaddress
 import os
-import ssl
 import urllib.request
 from collections.abc import Mapping
 from functools import cache
@@ -13,12 +12,11 @@ from urllib.parse import unquote, urlsplit
 
 import urllib3
 
-from podguard_entrypoint.web import USER_AGENT
+from podguard_entrypoint.web import CA_VARIABLES, USER_AGENT, tls_context
 
 Response = urllib3.BaseHTTPResponse
-_AUTHORITIES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy")
-NETWORK_VARIABLES = (*_AUTHORITIES, *_PROXIES, *map(str.upper, _PROXIES))
+NETWORK_VARIABLES = (*CA_VARIABLES, *_PROXIES, *map(str.upper, _PROXIES))
 """What decides how a request leaves this machine."""
 
 
@@ -44,8 +42,7 @@ def request(
     try:
         parts = urlsplit(url)
         proxy = _proxy_for(parts.scheme, parts.hostname or "")
-        authorities = tuple(os.environ[name] for name in _AUTHORITIES if os.environ.get(name))
-        pool = _pool(parts.scheme, proxy, fingerprint, authorities)
+        pool = _pool(parts.scheme, proxy, fingerprint, *map(os.environ.get, CA_VARIABLES))
         return pool.request(
             method,
             url,
@@ -84,19 +81,14 @@ def _proxy_for(scheme: str, host: str) -> str | None:
 
 @cache
 def _pool(
-    scheme: str, proxy: str | None, fingerprint: str | None, authorities: tuple[str, ...]
+    scheme: str, proxy: str | None, fingerprint: str | None, *_authorities: str | None
 ) -> urllib3.PoolManager:
+    """Return the connections for these settings. Other authorities need new ones."""
     options: dict[str, Any] = {"maxsize": 16}
     if fingerprint:
         options.update(cert_reqs="CERT_NONE", assert_fingerprint=fingerprint)
     elif scheme == "https":
-        import certifi
-
-        context = ssl.create_default_context()
-        context.load_verify_locations(certifi.where())  # Python on macOS may come with none
-        for path in filter(os.path.exists, authorities):
-            context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path,)))
-        options.update(ssl_context=context)
+        options.update(ssl_context=tls_context())
     if proxy is None:
         return urllib3.PoolManager(**options)
     login = urllib3.util.parse_url(proxy).auth
