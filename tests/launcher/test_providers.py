@@ -1,7 +1,9 @@
 """The conformance suite on RunPod and Vast.ai, and the traps of each."""
 
+import base64
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -140,6 +142,16 @@ def test_vast_is_searched_by_capability_and_driver_and_bids_stay_under_the_limit
 
 def test_the_start_command_is_short_enough():
     assert len(json.dumps(injection.start_command())) < 4000
+
+
+@pytest.mark.parametrize("pem", ["a\n", "ab\n", "abc\n"])
+def test_the_start_command_and_its_variables_hold_nothing_that_a_provider_may_drop(pem):
+    settings = injection.LoaderSettings("/workspace/pod", Path("agent.pyz"), 60, False)
+    variables = injection.variables(settings, "secret", pem, None)
+    *shell, loader = injection.start_command()
+    assert not [word for word in shell if "\n" in word or word.endswith("=")]
+    assert not [word for word in (loader, *variables.values()) if re.search(r"\s|=$", word)]
+    assert base64.b64decode(variables["PODGUARD_POD_TLS0"]).split() == [pem.strip().encode()]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import base64
 import hashlib
 import inspect
 import json
-import re
 import ssl
 import subprocess
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _LONGEST_VALUE = 250  # Vast.ai's specification hints at 256
 _FIND_PYTHON = (
     "cd /;"  # the image's working directory may have a json.py of its own
     "for p in python3 python /opt/conda/bin/python /opt/*venv*/bin/python /venv/*/bin/python;do "
-    '"$p" -c "import sys;sys.exit(sys.version_info<(3,8))" 2>/dev/null&&exec "$p" -c "$1";done;'
+    '"$p" -c "import sys,zlib;sys.exit(sys.version_info<(3,8))" 2>/dev/null&&exec "$p" -c "$1";done;'
     f"echo {protocol.NO_PYTHON_MARKER};"
     'sleep "$PODGUARD_POD_WAIT"'  # exiting would restart the container and flood its log
 )
@@ -40,7 +40,10 @@ class LoaderSettings(NamedTuple):
 
 @cache
 def start_command() -> tuple[str, ...]:
-    return ("/bin/sh", "-c", _FIND_PYTHON, "podguard", _shrunk(inspect.getsource(loader)))
+    """Return a command of one line, whose loader has no white space that a provider could cut."""
+    packed = base64.b64encode(zlib.compress(_shrunk(inspect.getsource(loader)).encode(), 9))
+    code = f"exec(__import__('zlib').decompress(__import__('base64').b64decode({packed!r})))"
+    return ("/bin/sh", "-c", _FIND_PYTHON, "podguard", code)
 
 
 def variables(
@@ -93,14 +96,15 @@ def new_certificate() -> tuple[str, str]:
 
 
 def _spread(name: str, text: str) -> dict[str, str]:
-    """Encode text as short numbered values without white space, which Vast.ai may drop."""
-    encoded = base64.b64encode(text.encode()).decode()
+    """Encode text as short numbered values. Vast.ai may drop white space, and a trailing `=`."""
+    data = text.encode()
+    encoded = base64.b64encode(data + b"\n" * (-len(data) % 3)).decode()  # which needs no padding
     starts = enumerate(range(0, len(encoded), _LONGEST_VALUE))
     return {f"{name}{n}": encoded[start : start + _LONGEST_VALUE] for n, start in starts}
 
 
 def _shrunk(source: str) -> str:
-    """Drop docstrings, comments and annotations, and indent by one space."""
+    """Drop docstrings, comments and annotations."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.FunctionDef) and ast.get_docstring(node):
@@ -109,5 +113,4 @@ def _shrunk(source: str) -> str:
             node.returns = None
         elif isinstance(node, ast.arg):
             node.annotation = None
-    text = re.sub(r"\n+", "\n", ast.unparse(tree))
-    return re.sub(r"(?m)^ +", lambda indent: " " * (len(indent.group()) // 4), text)
+    return ast.unparse(tree)

@@ -134,6 +134,7 @@ class SimulatedPod:
             ["/bin/sh", "-c", "sleep 0.3; exit 1"] if self._has("restart-loop") else self.command
         )
         env = self._environment(self.image, scenario) | {"PATH": os.pathsep.join(path)}
+        command = [*map(_as_it_arrives, command)]
         self.container = Container(command, env, self.root / "disk", self.root / "log")
         self.state, self.up_since, self.starts = "running", time.time(), self.starts + 1
 
@@ -180,7 +181,7 @@ class SimulatedPod:
             key: str(self.workspace) + value[len(self.mount) :]
             if f"{value}/".startswith(f"{self.mount}/")
             else value
-            for key, value in self.env.items()
+            for key, value in zip(self.env, map(_as_it_arrives, self.env.values()), strict=True)
         }
         return {
             **filesystem.inherited_variables(),
@@ -200,3 +201,8 @@ class SimulatedPod:
 
     def _has(self, fault: str) -> bool:
         return self.machine.host.fault == fault
+
+
+def _as_it_arrives(text: str) -> str:
+    """Return what is sure to reach a container: one line, without a trailing `=`."""
+    return text.partition("\n")[0].rstrip("=")
