@@ -349,7 +349,7 @@ def test_where_argo_may_run_another_command_none_is_made_up(spec):
 
 
 def test_the_init_container_runs_as_the_worker_would_and_stops_only_a_failed_gate(guarded):
-    found = by_name(guarded(OPERATORS))
+    found = by_name(run(parts.program("envsubst"), input=guarded(OPERATORS)).stdout)
     pod = found["ray"]["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]
     (worker,), (fetch, gate) = pod["containers"], pod["initContainers"]
     assert "podguard" not in str([worker, fetch])

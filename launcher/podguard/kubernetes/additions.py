@@ -14,9 +14,13 @@ from .pods import PodTemplate
 _VOLUME, _MOUNT, FILE = "podguard", "/opt/podguard", "podguard-entrypoint.pyz"
 CONFIG_MAP_PREFIX = "podguard-gate-"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-_INIT_SCRIPT = (  # as in front of a command, only a failed gate keeps the job from starting
+# As in front of a command, only a failed gate keeps the job from starting. The script has no `$`,
+# which whatever fills in the manifest's variables would take for its own.
+_INIT_SCRIPT = (
     "command -v python3 >/dev/null || { echo podguard: NO GATE, for want of python3 >&2; exit; }; "
-    f"python3 {_MOUNT}/{FILE}; code=$?; test $code = {EXIT_NO_VERDICT} || exit $code"
+    "exec python3 -I -c 'import subprocess, sys; "
+    "code = subprocess.call([sys.executable, sys.argv[1]]); "
+    f"sys.exit(0 if code == {EXIT_NO_VERDICT} else code)' {_MOUNT}/{FILE}"
 )
 _INIT_SHARES = (
     *("image", "imagePullPolicy", "workingDir", "env", "envFrom"),
