@@ -11,6 +11,7 @@ import time
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -283,6 +284,7 @@ def test_installing_twice_keeps_the_crontab_and_adds_one_line(monkeypatch):
         ["job", "--cron", "@daily", "--", "absent.py"],
         ["job", "--cron", "@daily", "--", "job.py", "--env", "PATH"],
         ["job", "--cron", "@daily", "--", "job.py", "--env", f"K={ACCOUNT_KEY}"],
+        ["job", "--cron", "@daily", "--", "job.py", "--env", "HF_TOKEN=hf_mine"],
         ["a/b", "--cron", "@daily", "--", "job.py"],
     ],
 )
@@ -291,3 +293,36 @@ def test_a_bad_schedule_is_not_stored(cloud, arguments):
     write({"job.py": ""})
     done = podguard("schedule", "add", *arguments)
     assert (done.returncode, done.stderr.count("\n"), Schedules().all()) == (2, 1, []), done.stderr
+
+
+def test_variables_come_from_files_that_are_not_stored(cloud):
+    cloud()
+    write({"job.py": "", "podguard.toml": 'env = { MODE = "dry" }', "../vars": "HF_TOKEN=hf_mine"})
+    add = ("schedule", "add", "job", "--cron", "@daily", "--", "job.py")
+    assert "--env-file" in podguard(*add, env={"PODGUARD_ENV": "HF_TOKEN=hf_mine"}).stderr
+    assert podguard(*add, "--env-file", "../vars").returncode == 0
+    assert not [path for path in Path("../state").glob("*.db*") if b"hf_mine" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("proxy", ["http://me:hunter2@127.0.0.1:9", "me:hunter2@127.0.0.1:9"])
+def test_a_proxys_password_is_said_to_be_stored_and_goes_with_its_schedule(cloud, proxy):
+    cloud()
+    env = {"HTTPS_PROXY": proxy, "HTTP_PROXY": "http://127.0.0.1:9"}
+    done = podguard("schedule", "add", "job", "--cron", "@daily", "--", "--", "true", env=env)
+    assert re.findall(r"password in (\w+) is stored", done.stderr) == ["HTTPS_PROXY"]
+    assert "hunter2" not in done.stderr
+    podguard("schedule", "remove", "job")
+    assert not [path for path in Path("../state").glob("*.db*") if b"hunter2" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("system", "folder", "warns"),
+    [("darwin", "Documents/a", True), ("darwin", "Documents2", False), ("linux", "Desktop", False)],
+)
+def test_a_folder_that_launchd_may_not_read_is_pointed_out(
+    cloud, monkeypatch, system, folder, warns
+):
+    cloud()
+    monkeypatch.setattr(install, "sys", SimpleNamespace(platform=system, executable="python"))
+    new = Schedule("job", "@daily", "UTC", str(Path.home() / folder), ("--", "true"), {}, 0, 0)
+    assert ("launchd" in " ".join(scheduled_runs.check(new, Store()).warnings)) == warns

@@ -7,12 +7,14 @@ which runs this module.
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
 import click
+from click.core import ParameterSource
 
 from podguard_entrypoint.errors import PodguardError, UsageError
 
@@ -24,12 +26,14 @@ from ..plumbing.transport import NETWORK_VARIABLES
 from ..providers import keys
 from ..records.spec import Spec
 from ..records.store import Store
-from ..schedules import slots
+from ..schedules import install, slots
 from ..schedules.store import Schedule, Schedules
 from ..schedules.tick import Start
 from ..service import launching
 from ..service.requests import RunRequest
 from .run import request_of, run
+
+_URL_WITH_A_PASSWORD = re.compile(r"(\w+://)?[^/:@]*:[^/]+@")
 
 
 def current_settings() -> dict[str, str]:
@@ -51,18 +55,37 @@ def check(schedule: Schedule, store: Store) -> Plan:
     """Plan one slot now, and warn of what will be missing when no shell starts it."""
     if keys.is_among((*schedule.arguments, *schedule.settings.values())):
         raise UsageError("the arguments hold your account key, which is never stored")
+    context = _parse(schedule)
     for option in ("dry_run", "resume"):
-        if _parse(schedule).params[option]:
+        if context.params[option]:
             raise UsageError(f"--{option.replace('_', '-')} makes no sense in a schedule")
     request = _request_of(schedule)
     if passed_on := [name for name in request.env if "=" not in name]:
         raise UsageError(f"--env {passed_on[0]} will not be set when a slot starts; use --env-file")
     plan = launching.plan(request, store)
+    stored = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
+    if context.get_parameter_source("env") in stored:
+        raise UsageError(
+            "a schedule would store the values of --env in plain text; put secrets in an "
+            "--env-file, and other values there or under `env` in podguard.toml"
+        )
     plan.warnings += ["A schedule never keeps its pod, so --keep does nothing."] * bool(
         request.keep
     )
     plan.warnings += keys_only_in_the_shell(plan.spec)
+    plan.warnings += _stored_passwords(schedule)
+    plan.warnings += install.cautions_for(schedule.folder)
     return plan
+
+
+def _stored_passwords(schedule: Schedule) -> Iterator[str]:
+    for name, value in schedule.settings.items():
+        is_an_address = "://" in value or name in NETWORK_VARIABLES
+        if is_an_address and _URL_WITH_A_PASSWORD.match(value):
+            yield (
+                f"The password in {name} is stored in plain text in {home.home()}, since slots "
+                f"need it. `podguard schedule remove {schedule.name}` erases it."
+            )
 
 
 def keys_only_in_the_shell(spec: Spec) -> Iterator[str]:

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from podguard_entrypoint.errors import UsageError
 from ..plumbing import home
 
 _NAME = "podguard-tick"
+_PRIVATE_ON_MACOS = ("Desktop", "Documents", "Downloads")
 _TICK = (sys.executable, "-P", "-m", "podguard", "schedule", "tick")
 
 
@@ -34,6 +36,19 @@ def usual_scheduler() -> str:
         shutil.which("systemctl") and _run("systemctl", "--user", "show-environment")[0] == 0
     )
     return "systemd" if has_session else "cron"
+
+
+def cautions_for(folder: str) -> Iterator[str]:
+    """Say why this system's scheduler may be unable to read a project."""
+    if sys.platform != "darwin":
+        return
+    for name in _PRIVATE_ON_MACOS:
+        if Path(folder).resolve().is_relative_to(Path.home().resolve() / name):
+            yield (
+                f"macOS may not let launchd or cron read ~/{name}, and every slot would then fail. "
+                f"Move the project elsewhere, or give {os.path.realpath(sys.executable)} Full Disk "
+                "Access in System Settings."
+            )
 
 
 def describe(scheduler: str) -> Installation:
