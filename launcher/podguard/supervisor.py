@@ -11,7 +11,7 @@ import threading
 from podguard_entrypoint.errors import PodguardError
 
 from . import sim
-from .plumbing import documents
+from .plumbing import awake, documents
 from .plumbing.clock import Clock, Timeouts
 from .records.run import RunState
 from .records.store import Store
@@ -31,7 +31,8 @@ def main() -> None:
             documents.dumps(run)
         sys.stdin.read()
     try:
-        _supervise(sys.argv[1])
+        with awake.held():
+            _supervise(sys.argv[1])
     except PodguardError as error:
         logging.error("ended %s", error)
         sys.exit(error.exit_code)

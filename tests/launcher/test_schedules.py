@@ -32,7 +32,7 @@ from podguard.schedules.tick import tick
 from podguard.service.launching import unplanned
 from podguard.sim.scenario import Fault, GpuSpec, HostSpec, ImageSpec
 from podguard.sim.world import ACCOUNT_KEY
-from tests.support import ROOT, eventually, parts, run, write
+from tests.support import GUARD, ROOT, eventually, parts, run, write
 from tests.support.machines import card
 from tests.support.proxies import intercepting_proxy
 from tests.support.rentals import (
@@ -219,7 +219,8 @@ def test_the_cron_line_works_in_an_empty_environment_and_an_expired_key_is_repor
     for outcome, faults in [("succeeded", []), ("refused", [Fault("expired-key", times=99)])]:
         simulator.world.faults = faults
         make_due("job")
-        subprocess.run(["/bin/sh", "-c", line.split(" ", 5)[5]], env={}, cwd="/", check=True)
+        command = ["/bin/sh", "-c", line.split(" ", 5)[5]]
+        subprocess.run(command, env={"PYTHONPATH": str(GUARD)}, cwd="/", check=True)
         post = eventually(lambda: webhook[1]).pop()
         assert post["outcome"] == outcome
         assert outcome in post["text"]

@@ -1,4 +1,7 @@
-"""Refuses sockets other than loopback's, in the tests' own process and in those that they start."""
+"""Refuses sockets other than loopback's, and the system's own programs that keep it awake.
+
+That holds in the tests' own process and in those that they start.
+"""
 
 import os
 import sys
@@ -15,7 +18,15 @@ def _refuse_the_outside(event, arguments):
         raise PermissionError(13, f"tests may reach loopback only, not {host}")
 
 
+def _refuse_real_inhibitors(event, arguments):
+    if event == "subprocess.Popen":
+        folder, name = os.path.split(os.fsdecode(arguments[0]))
+        if name in ("caffeinate", "systemd-inhibit") and not folder.endswith("/stand-ins"):
+            raise PermissionError(13, f"tests may not run the real {name}")
+
+
 sys.addaudithook(_refuse_the_outside)
+sys.addaudithook(_refuse_real_inhibitors)
 
 if "SIMCARD" in os.environ:  # this file hides the simulated card's own sitecustomize
     import simcard
