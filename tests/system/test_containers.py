@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -260,6 +261,33 @@ def test_a_run_goes_to_the_current_context_unless_docker_host_is_set(engine, mon
     endpoint = locate({})
     monkeypatch.setenv("DOCKER_CONTEXT", "gone")  # which a run that has begun does not mind
     conformance.the_list_has_every_pod_by_name(providers.connect(endpoint), "shell")
+
+
+@pytest.fixture
+def over_ssh(engine, tmp_path, monkeypatch):
+    """Return the engine's address behind an `ssh` that knows one login, and runs commands here."""
+    script = f"""#!/bin/sh
+        [ "$1" = -G ] && echo hostname 127.0.0.1 && exit
+        case "$*" in *"-l me -p 2222 -- box "*) ;; *) echo Permission denied >&2; exit 255;; esac
+        for last; do :; done
+        DOCKER_HOST=unix:///none exec sh -c "$last\""""
+    write({"ssh": script}, tmp_path / "bin")
+    (tmp_path / "bin/ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}")
+    return f"ssh://me@box:2222{engine.host.removeprefix('unix://')}"
+
+
+def test_an_engine_is_reached_through_ssh(engine, over_ssh):
+    wrapped = podguard_json("wrap", "base", "-t", "far", env={"DOCKER_HOST": over_ssh})
+    assert engine.images.get("far").id == wrapped["id"]
+    start(engine, "shell", "sleep 60", labels={"podguard.port": "8000"})
+    assert [pod.address for pod in DockerProvider(over_ssh).pods()] == ["https://127.0.0.1:8000"]
+
+
+def test_what_ssh_complains_of_is_passed_on(over_ssh):
+    done = podguard("wrap", "base", "-t", "far", env={"DOCKER_HOST": "ssh://stranger@box"})
+    assert done.returncode == 87
+    assert done.stderr.endswith("ssh://stranger@box: Permission denied\n")
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS)

@@ -7,10 +7,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from podguard_entrypoint.errors import PodguardError
 
 from ..exit_codes import EXIT_PROVIDER
+from . import engine_over_ssh
 from .transport import describe
 
 if TYPE_CHECKING:
@@ -46,14 +48,25 @@ def connect(host: str) -> docker.DockerClient:
     where = address(host)
     if where is None:
         raise NoEngineError("no Docker engine was found; start one, or set DOCKER_HOST")
+    relay = None
     try:
+        if where.startswith("ssh://"):
+            relay = engine_over_ssh.relay_to(where)
+            return docker.DockerClient(relay.address, timeout=_TIMEOUT)
         if tls := _certificates_for(where):
             return docker.DockerClient(where, timeout=_TIMEOUT, tls=tls)
         return docker.from_env(environment={**os.environ, "DOCKER_HOST": where}, timeout=_TIMEOUT)
-    except (docker.errors.DockerException, OSError) as error:
-        raise NoEngineError(
-            f"cannot reach the Docker engine at {where}: {describe(error)}"
-        ) from None
+    except (docker.errors.DockerException, OSError, ValueError) as error:
+        why = (relay and relay.complaint) or describe(error)
+        raise NoEngineError(f"cannot reach the Docker engine at {where}: {why}") from None
+
+
+def machine_of(host: str) -> str | None:
+    """Return the name of the machine on which a remote engine publishes its ports."""
+    where = urlsplit(host)
+    if where.scheme == "ssh":
+        return engine_over_ssh.host_name(host)
+    return where.hostname if where.scheme in ("tcp", "http", "https") else None
 
 
 def _of_context(name: str | None) -> str:

@@ -6,7 +6,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 import docker.errors
 from docker.models.containers import Container
@@ -32,8 +31,7 @@ class DockerProvider(Provider):
 
     def __init__(self, host: str) -> None:
         self._client = engine.connect(host)
-        where = urlsplit(host)
-        self._remote = where.hostname if where.scheme in ("tcp", "ssh", "http", "https") else None
+        self._remote = engine.machine_of(host)
 
     def accept(self, terms: Terms) -> Terms:
         if terms.spot:
