@@ -266,7 +266,7 @@ def test_a_run_goes_to_the_current_context_unless_docker_host_is_set(engine, mon
 @pytest.fixture
 def over_ssh(engine, tmp_path, monkeypatch):
     """Return the engine's address behind an `ssh` that knows one login, and runs commands here."""
-    script = f"""#!/bin/sh
+    script = """#!/bin/sh
         [ "$1" = -G ] && echo hostname 127.0.0.1 && exit
         case "$*" in *"-l me -p 2222 -- box "*) ;; *) echo Permission denied >&2; exit 255;; esac
         for last; do :; done

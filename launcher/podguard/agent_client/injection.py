@@ -24,7 +24,8 @@ _LONGEST_VALUE = 250  # Vast.ai's specification hints at 256
 _FIND_PYTHON = (
     "cd /;"  # the image's working directory may have a json.py of its own
     "for p in python3 python /opt/conda/bin/python /opt/*venv*/bin/python /venv/*/bin/python;do "
-    '"$p" -c "import sys,zlib;sys.exit(sys.version_info<(3,8))" 2>/dev/null&&exec "$p" -c "$1";done;'
+    '"$p" -c "import sys,zlib;sys.exit(sys.version_info<(3,8))" 2>/dev/null&&'
+    'exec "$p" -c "$1";done;'
     f"echo {protocol.NO_PYTHON_MARKER};"
     'sleep "$PODGUARD_POD_WAIT"'  # exiting would restart the container and flood its log
 )
