@@ -15,5 +15,5 @@ file_mounts:
 
 setup: pip install torch
 
-# Without `--on-fail exit`, a failed gate would stop a RunPod or Vast.ai pod behind SkyPilot's back.
-run: python3 ~/podguard-entrypoint.pyz --on-fail exit -- python train.py
+# Without these options, the entrypoint would stop a RunPod or Vast.ai pod behind SkyPilot's back.
+run: python3 ~/podguard-entrypoint.pyz --on-fail exit --on-exit exit -- python train.py

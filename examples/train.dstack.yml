@@ -12,8 +12,8 @@ files:
 
 commands:
   - uv pip install torch
-  # Without `--on-fail exit`, a failed gate would stop a RunPod or Vast.ai pod behind dstack's back.
-  - python3 podguard-entrypoint.pyz --on-fail exit -- python train.py
+  # Without these options, the entrypoint would stop a RunPod or Vast.ai pod behind dstack's back.
+  - python3 podguard-entrypoint.pyz --on-fail exit --on-exit exit -- python train.py
 
 # Do not add `error`: each failure starts `duration` anew, so a mismatch would rent for ever.
 retry:

@@ -10,5 +10,8 @@ COPY podguard-entrypoint.pyz /usr/local/bin/podguard-entrypoint
 ARG GPUS="MI300X"
 RUN podguard-entrypoint --expect-gpu "${GPUS}"
 
+# On RunPod and Vast.ai the command runs once, and then the pod is stopped. For a server, which is
+# to be started again, add: ENV PODGUARD_ON_EXIT=exit
+
 ENTRYPOINT ["podguard-entrypoint", "--"]
 CMD ["/bin/bash"]

@@ -11,7 +11,7 @@ import sys
 from typing import NoReturn, Sequence
 
 from . import __version__, own_pod
-from .container import process
+from .container import process, secrets
 from .container.ending import PodEnding
 from .errors import PodguardError, UsageError
 from .gate import Options, check_expected, run_gate
@@ -30,7 +30,7 @@ _VALUES = {
     "smoke": ("CMD", "a shell command that must succeed too"),
     "expect-gpu": ("GPUS", "check the software against these GPUs, such as 'A40,RTX 5090'"),
     "on-fail": ("ACTION", f"{', '.join(_ON_FAIL)} (default: stop on a rented pod, else exit)"),
-    "on-exit": ("ACTION", f"{', '.join(_ON_EXIT)}, once the command has ended (default: exit)"),
+    "on-exit": ("ACTION", f"{', '.join(_ON_EXIT)}, once the command has ended (default: as above)"),
     "notify": ("URL", "post the report here when the gate fails or the pod is ended"),
 }
 
@@ -53,9 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     pod = own_pod.recognise(os.environ)
     command: list[str] = arguments.command
-    ending = PodEnding(pod, command, arguments.notify)
-    if pod and command and arguments.on_exit != "exit" and ending.earlier_exit_code is not None:
-        return ending.refuse_second_run(arguments.on_exit)
+    ending = PodEnding(pod, command, arguments.notify, arguments.on_exit)
+    if pod and command and ending.on_exit != "exit" and ending.earlier_exit_code is not None:
+        return ending.refuse_second_run()
 
     try:
         report = _check(arguments)
@@ -65,6 +65,7 @@ def _run(arguments: argparse.Namespace) -> int:
         report = report_of_bad_setting(error)  # exiting would only restart the container
     except Exception as error:  # the same holds for a defect of ours
         report = report_of_crash(repr(error))
+    report = secrets.hidden_in(report, [*command, arguments.smoke or ""])
     stream = sys.stderr if command else sys.stdout  # the job's own output stays its own
     text = json.dumps(report.to_json()) if arguments.json else None
     print(text or render(report, colour=wants_colour(stream)), file=stream, flush=True)
@@ -75,11 +76,12 @@ def _run(arguments: argparse.Namespace) -> int:
             return report.exit_code
     if not command:
         return 0 if report.verdict == "fail" else report.exit_code
-    if arguments.on_exit == "exit":
+    if ending.on_exit == "exit":
         process.become(command)
+    ending.job_starts()
     exit_code, interrupted = process.act_as_init(lambda: process.become(command))
     if not interrupted:  # a job that the pod's stop cut short is to run again
-        ending.job_ended(report, exit_code, arguments.on_exit)
+        ending.job_ended(report, exit_code)
     return exit_code
 
 
@@ -120,11 +122,12 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.add_argument(f"--{name}", action="store_true", help=text, default=_switch(name))
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    arguments = parser.parse_args(words)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(map(secrets.name_in, unknown))}")
     # argparse drops a varying number of "--", and the command must keep its own.
     start = len(words) - len(arguments.command)
     arguments.command = words[start + (words[start : start + 1] == ["--"]) :]
-    arguments.on_exit = arguments.on_exit or "exit"
     for name, choices in (("on-fail", _ON_FAIL), ("on-exit", _ON_EXIT)):
         value = getattr(arguments, name.replace("-", "_"))
         if value not in (None, *choices):

@@ -74,6 +74,7 @@ class OwnPod(NamedTuple):
     id: str
     ways: Ways
     gpus: int
+    stop_erases_the_disk: bool
 
 
 def rental(env: Mapping[str, str]) -> Rental | None:
@@ -96,4 +97,4 @@ def recognise(env: Mapping[str, str]) -> OwnPod | None:
         return None
     count = env.get("RUNPOD_GPU_COUNT") or env.get("GPU_COUNT") or ""
     gpus = int(count) if count.isdigit() else 1
-    return OwnPod(provider, pod, ways, gpus)
+    return OwnPod(provider, pod, ways, gpus, stop_erases_the_disk=provider == "RunPod")

@@ -232,6 +232,32 @@ def test_a_finished_job_does_not_run_again_but_an_interrupted_one_does(engine, g
         assert pod.state == "stopped"
 
 
+@pytest.mark.parametrize("before", [[], ["sh", "-c", '"$@"; exit $?', "sh"]], ids=["1", "child"])
+def test_all_that_a_job_wrote_on_the_containers_disk_outlasts_the_stop(
+    engine, guarded, rented, before
+):
+    pod, env, options = rented
+    script = "mkdir -p /app /usr/lib/x; touch /app/a /tmp/b /usr/lib/x/c /workspace/d"
+    options["entrypoint"] = [*before, "podguard-entrypoint", "--"]
+    job = start(engine, guarded, ["sh", "-c", script], environment=env | on_card(), **options)
+    assert (finish(job)[0], pod.state) == (0, "stopped")
+    saved = Path("../volume/.podguard/results-abc")
+    assert {str(p.relative_to(saved)) for p in saved.rglob("*") if p.is_file()} == {
+        "app/a",
+        "tmp/b",
+    }
+
+
+def test_an_images_own_workspace_is_no_volume(engine, guarded, rented):
+    pod, env, _ = rented
+    options = {"environment": env | on_card(), "network_mode": "host", "working_dir": "/workspace"}
+    container = start(engine, guarded, "touch model", **options)
+    eventually(lambda: b"has no volume: /workspace/model." in container.logs())
+    assert pod.state == "starting"
+    container.exec_run("rm /workspace/model")
+    assert (finish(container)[0], pod.state) == (0, "stopped")
+
+
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_without_ca_certificates_the_key_goes_only_where_our_own_roots_vouch(
     engine, guarded, rented, tmp_path, monkeypatch, is_packed

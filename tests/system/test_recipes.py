@@ -72,7 +72,8 @@ def on_a_pod(serve, monkeypatch):
             "VIRTUAL_ENV": str(python.parents[1]),
             "UV_OFFLINE": "1",
         }
-        *setup, last = (run("bash", "-c", lines, env=env, cwd=home) for lines in plan["scripts"])
+        options = {"env": env, "cwd": home, "start_new_session": True}  # with no terminal
+        *setup, last = (run("bash", "-c", lines, **options) for lines in plan["scripts"])
         assert all(done.returncode == 0 for done in setup), setup
         return last, calls
 

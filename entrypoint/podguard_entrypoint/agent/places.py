@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from typing import Dict, Iterable, NamedTuple
+from typing import Callable, Dict, Iterable, NamedTuple
 
 from ..files.manifests import CHECKPOINT
 from ..files.tree import is_within
@@ -54,12 +54,10 @@ class Places:
             self.resolve(plan.checkpoint_dir) if plan and plan.checkpoint_dir else None
         )
         self.declared = [self.resolve(path) for path in (plan.cache if plan else ())]
-        of_tools = [f"~/{path}" for path in load("files")["caches_in_the_home_folder"]]
-        self.caches = {
-            path
-            for path in (*map(self.resolve, (*of_tools, *state.tool_caches)), *self.declared)
-            if not any(is_within(root.path, path) for root in self.roots)
-        }
+        self.caches = caches_among(
+            [*map(self.resolve, state.tool_caches), *self.declared],
+            [root.path for root in self.roots],
+        )
 
     def resolve(self, path: str) -> str:
         return os.path.realpath(os.path.join(self._state.job_folder, os.path.expanduser(path)))
@@ -101,32 +99,55 @@ class Places:
             for top in tops
             if is_within(top, state.run_folder) or not self.outlasts_the_pod(top)
         ]
-        in_home = (f"{self.home}/{path}" for path in load("files")["software_in_the_home_folder"])
-        apart = {*tops, state.volume, os.path.realpath(own_folder()), *in_home}
+        apart = {state.volume, os.path.realpath(own_folder())}
         apart.add(os.path.join(os.path.dirname(state.run_folder), "caches"))
-        system = re.compile("|".join(load("files")["system"]))
-        software = frozenset(load("files")["software_anywhere"])
-        found, caches = Scan({}, set(), set(), set()), {*self.caches, *more_caches}
-        pending = [(top, True) for top in dict.fromkeys(tops)][::-1]
-        while pending:
-            folder, is_top = pending.pop()
-            children = _children_of(folder, must_be_read=is_within(folder, state.job_folder))
-            if not is_top and is_environment(folder, children):
-                found.software.add(folder)
-                continue
-            if not is_top and "CACHEDIR.TAG" in children and "pyvenv.cfg" not in children:
-                found.caches.add(folder)
-                continue
-            found.folders.add(folder)
-            is_near_the_top = folder.count("/") < 3
-            for name, child in children.items():
-                path = child.path
-                if path in apart or (is_near_the_top and system.fullmatch(path)):
-                    continue
-                if folder == state.run_folder and _AGENTS_FILES.fullmatch(name):
-                    continue
+
+        def is_ours(folder: str, name: str) -> bool:
+            return folder == state.run_folder and bool(_AGENTS_FILES.fullmatch(name))
+
+        return search(tops, apart, {*self.caches, *more_caches}, state.job_folder, is_ours)
+
+
+def caches_among(named: list[str], roots: list[str]) -> set[str]:
+    """Return these caches and the tools' usual ones, less any that would hide one of the roots."""
+    usual = (f"~/{path}" for path in load("files")["caches_in_the_home_folder"])
+    paths = (os.path.realpath(os.path.expanduser(path)) for path in (*usual, *named))
+    return {path for path in paths if not any(is_within(root, path) for root in roots)}
+
+
+def search(
+    tops: list[str],
+    apart: set[str],
+    caches: set[str],
+    must_read: str | None,
+    is_ours: Callable[[str, str], bool],
+) -> Scan:
+    """Return all under the tops that is not set apart, a cache or installed software."""
+    home = os.path.realpath(os.path.expanduser("~"))
+    in_home = (f"{home}/{path}" for path in load("files")["software_in_the_home_folder"])
+    apart = {*apart, *tops, *in_home}
+    system = re.compile("|".join(load("files")["system"]))
+    software = frozenset(load("files")["software_anywhere"])
+    found = Scan({}, set(), set(), set())
+    pending = [(top, True) for top in dict.fromkeys(tops)][::-1]
+    while pending:
+        folder, is_top = pending.pop()
+        children = _children_of(
+            folder, must_be_read=bool(must_read and is_within(folder, must_read))
+        )
+        if not is_top and is_environment(folder, children):
+            found.software.add(folder)
+            continue
+        if not is_top and "CACHEDIR.TAG" in children and "pyvenv.cfg" not in children:
+            found.caches.add(folder)
+            continue
+        found.folders.add(folder)
+        is_near_the_top = folder.count("/") < 3
+        for name, child in children.items():
+            is_the_systems = is_near_the_top and system.fullmatch(child.path)
+            if not (child.path in apart or is_the_systems or is_ours(folder, name)):
                 _sort(found, pending, child, caches, software)
-        return found
+    return found
 
 
 def is_environment(folder: str, names: Iterable[str] | None = None) -> bool:

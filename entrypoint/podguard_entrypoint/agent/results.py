@@ -140,17 +140,7 @@ class Results:
         return named, missing
 
     def _is_a_login(self, path: str) -> bool:
-        """Whether a file looks like a credential that a tool has saved in the home folder."""
-        is_hidden = path.startswith(f"{self.places.home}/.") or path.endswith(".conf")
-        if not (is_hidden and self.places.root_of(path).name == "home"):
-            return False
-        if os.path.islink(path) or not os.path.isfile(path):
-            return False
-        with contextlib.suppress(OSError), open_unnoticed(path) as file:
-            text = file.read(_LARGEST_LOGIN)
-            looks_so = _NAME_OF_A_LOGIN.search(path) or _TEXT_OF_A_LOGIN.search(text)
-            return bool(looks_so) and len(text) < _LARGEST_LOGIN
-        return True
+        return is_a_login(path, self.places.home) and self.places.root_of(path).name == "home"
 
     def _alias_of(self, path: str) -> str | None:
         tops = (top for top in self._aliases if is_within(path, top))
@@ -241,6 +231,19 @@ class Results:
     def _sizes(self, files: Statuses) -> dict[str, int]:
         sizes = {path: s.st_size for path, s in files.items() if stat.S_ISREG(s.st_mode)}
         return largest_first(self.places, sizes)
+
+
+def is_a_login(path: str, home: str) -> bool:
+    """Whether a file looks like a credential that a tool has saved in the home folder."""
+    if not (path.startswith(f"{home}/.") or (path.endswith(".conf") and is_within(path, home))):
+        return False
+    if os.path.islink(path) or not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), open_unnoticed(path) as file:
+        text = file.read(_LARGEST_LOGIN)
+        looks_so = _NAME_OF_A_LOGIN.search(path) or _TEXT_OF_A_LOGIN.search(text)
+        return bool(looks_so) and len(text) < _LARGEST_LOGIN
+    return True
 
 
 def largest_first(places: Places, sizes: Mapping[str, int]) -> dict[str, int]:

@@ -10,6 +10,8 @@ import signal
 import sys
 from typing import Callable, NoReturn, Sequence
 
+from .secrets import name_in
+
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _OWN_FAULTS = ("SIGFPE", "SIGILL", "SIGSEGV", "SIGBUS", "SIGABRT", "SIGTRAP", "SIGSYS")
 
@@ -45,7 +47,7 @@ def become(command: Sequence[str]) -> NoReturn:
     except (OSError, ValueError) as error:
         missing = isinstance(error, (FileNotFoundError, ValueError))
         reason = "command not found" if missing else os.strerror(getattr(error, "errno", 0))
-        print(f"podguard: {command[0]}: {reason}", file=sys.stderr, flush=True)
+        print(f"podguard: {name_in(command[0])}: {reason}", file=sys.stderr, flush=True)
         os._exit(127 if missing else 126)
 
 

@@ -31,4 +31,8 @@ def wrap(image: str, tag: str, as_json: bool) -> int:
     else:
         held = f"{build.label} ({' '.join(build.targets) or 'no GPU code'})"
         print(f"{tag} now has the gate, and holds {held if build.torch else 'no PyTorch'}.")
+        print(
+            "On RunPod and Vast.ai its command runs once, and then the pod is stopped. "
+            "For a server, set PODGUARD_ON_EXIT=exit there."
+        )
     return 0

@@ -47,4 +47,6 @@ class Schedules:
         self._db.execute(query, schedule.name, documents.dumps(schedule))
 
     def remove(self, name: str) -> bool:
-        return bool(self._db.execute("DELETE FROM schedules WHERE name = ? RETURNING 1", name))
+        found = self._db.execute("DELETE FROM schedules WHERE name = ? RETURNING 1", name)
+        self._db.erase_history()  # its settings may hold a password
+        return bool(found)
