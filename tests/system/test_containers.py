@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
 
+import certifi
 import docker
 import pytest
 
@@ -18,6 +20,7 @@ from tests.support import ROOT, conformance, eventually, run, write
 from tests.support.drawn_jobs import Direct, at_home, draw
 from tests.support.engines import SITE, import_image, root_file_system, running_engine
 from tests.support.machines import card
+from tests.support.proxies import intercepting_proxy
 from tests.support.registries import Registry
 from tests.support.rentals import (
     attempts,
@@ -229,20 +232,47 @@ def test_a_finished_job_does_not_run_again_but_an_interrupted_one_does(engine, g
         assert pod.state == "stopped"
 
 
-def test_a_pod_ends_itself_over_tls_without_any_ca_certificates(engine, guarded, rented, serve_tls):
-    _, env, options = rented
-    url, requests = serve_tls
-    env |= on_card(120) | {"RUNPOD_API_BASE_URL": url, "PODGUARD_ON_FAIL": "terminate"}
-    finish(start(engine, guarded, "true", environment=env, **options))
-    assert requests == ["/v2/pods/abc"]
+@pytest.mark.parametrize("before", [[], ["sh", "-c", '"$@"; exit $?', "sh"]], ids=["1", "child"])
+def test_all_that_a_job_wrote_on_the_containers_disk_outlasts_the_stop(
+    engine, guarded, rented, before
+):
+    pod, env, options = rented
+    script = "mkdir -p /app /usr/lib/x; touch /app/a /tmp/b /usr/lib/x/c /workspace/d"
+    options["entrypoint"] = [*before, "podguard-entrypoint", "--"]
+    job = start(engine, guarded, ["sh", "-c", script], environment=env | on_card(), **options)
+    assert (finish(job)[0], pod.state) == (0, "stopped")
+    saved = Path("../volume/.podguard/results-abc")
+    assert {str(p.relative_to(saved)) for p in saved.rglob("*") if p.is_file()} == {
+        "app/a",
+        "tmp/b",
+    }
 
 
-@pytest.fixture
-def serve_tls(serve):
-    requests = []
-    return serve(
-        lambda request: (requests.append(request.path), (200, {}, b"{}"))[1], tls=True
-    ), requests
+def test_an_images_own_workspace_is_no_volume(engine, guarded, rented):
+    pod, env, _ = rented
+    options = {"environment": env | on_card(), "network_mode": "host", "working_dir": "/workspace"}
+    container = start(engine, guarded, "touch model", **options)
+    eventually(lambda: b"has no volume: /workspace/model." in container.logs())
+    assert pod.state == "starting"
+    container.exec_run("rm /workspace/model")
+    assert (finish(container)[0], pod.state) == (0, "stopped")
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_without_ca_certificates_the_key_goes_only_where_our_own_roots_vouch(
+    engine, guarded, rented, tmp_path, monkeypatch, is_packed
+):
+    pod, env, options = rented
+    with intercepting_proxy(tmp_path, {"api.invalid": env["RUNPOD_API_BASE_URL"]}) as (proxy, root):
+        if is_packed:
+            monkeypatch.setattr(certifi, "where", lambda: root)
+        write({"../volume/gate.pyz": archive.build.__wrapped__()})
+        env |= {"RUNPOD_API_BASE_URL": "https://api.invalid", "HTTPS_PROXY": proxy}
+        env |= on_card(120) | {"PODGUARD_ON_FAIL": "terminate"}
+        gate = ["python3", "/workspace/gate.pyz", "--"]
+        container = start(engine, guarded, "true", entrypoint=gate, environment=env, **options)
+        eventually(lambda: pod.state == "deleted" or b"did not accept" in container.logs())
+    assert pod.state == ("deleted" if is_packed else "starting")
 
 
 def test_a_run_goes_to_the_current_context_unless_docker_host_is_set(engine, monkeypatch):
@@ -257,6 +287,33 @@ def test_a_run_goes_to_the_current_context_unless_docker_host_is_set(engine, mon
     endpoint = locate({})
     monkeypatch.setenv("DOCKER_CONTEXT", "gone")  # which a run that has begun does not mind
     conformance.the_list_has_every_pod_by_name(providers.connect(endpoint), "shell")
+
+
+@pytest.fixture
+def over_ssh(engine, tmp_path, monkeypatch):
+    """Return the engine's address behind an `ssh` that knows one login, and runs commands here."""
+    script = """#!/bin/sh
+        [ "$1" = -G ] && echo hostname 127.0.0.1 && exit
+        case "$*" in *"-l me -p 2222 -- box "*) ;; *) echo Permission denied >&2; exit 255;; esac
+        for last; do :; done
+        DOCKER_HOST=unix:///none exec sh -c "$last\""""
+    write({"ssh": script}, tmp_path / "bin")
+    (tmp_path / "bin/ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}")
+    return f"ssh://me@box:2222{engine.host.removeprefix('unix://')}"
+
+
+def test_an_engine_is_reached_through_ssh(engine, over_ssh):
+    wrapped = podguard_json("wrap", "base", "-t", "far", env={"DOCKER_HOST": over_ssh})
+    assert engine.images.get("far").id == wrapped["id"]
+    start(engine, "shell", "sleep 60", labels={"podguard.port": "8000"})
+    assert [pod.address for pod in DockerProvider(over_ssh).pods()] == ["https://127.0.0.1:8000"]
+
+
+def test_what_ssh_complains_of_is_passed_on(over_ssh):
+    done = podguard("wrap", "base", "-t", "far", env={"DOCKER_HOST": "ssh://stranger@box"})
+    assert done.returncode == 87
+    assert done.stderr.endswith("ssh://stranger@box: Permission denied\n")
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS)

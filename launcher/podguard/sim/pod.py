@@ -134,6 +134,7 @@ class SimulatedPod:
             ["/bin/sh", "-c", "sleep 0.3; exit 1"] if self._has("restart-loop") else self.command
         )
         env = self._environment(self.image, scenario) | {"PATH": os.pathsep.join(path)}
+        command = [*map(_as_it_arrives, command)]
         self.container = Container(command, env, self.root / "disk", self.root / "log")
         self.state, self.up_since, self.starts = "running", time.time(), self.starts + 1
 
@@ -175,12 +176,14 @@ class SimulatedPod:
             "broken_mark": str(self.root / "broken"),
             "no_chmod": None if self._allows_chmod(scenario) else str(self.workspace),
         }
+        variables = dict(word.partition("=")[::2] for word in image.env)
+        variables |= {key: _as_it_arrives(value) for key, value in self.env.items()}
         # Without a mount namespace, a path on the volume is translated where a variable holds one.
         own = {
             key: str(self.workspace) + value[len(self.mount) :]
             if f"{value}/".startswith(f"{self.mount}/")
             else value
-            for key, value in (dict(w.partition("=")[::2] for w in image.env) | self.env).items()
+            for key, value in variables.items()
         }
         return {
             **filesystem.inherited_variables(),
@@ -199,3 +202,8 @@ class SimulatedPod:
 
     def _has(self, fault: str) -> bool:
         return self.machine.host.fault == fault
+
+
+def _as_it_arrives(text: str) -> str:
+    """Return what is sure to reach a container: one line, without a trailing `=`."""
+    return text.partition("\n")[0].rstrip("=")
