@@ -42,6 +42,7 @@ BOTH = pytest.mark.parametrize("provider", ["runpod", "vast"])
     ("provider", "kind"),
     [
         *[("runpod", kind) for kind in ("no-capacity", "declined", "forbidden-gpu")],
+        ("runpod", "unknown-gpu"),
         *[("vast", kind) for kind in ("no-capacity", "declined")],
     ],
 )
@@ -49,7 +50,7 @@ def test_after_a_refused_create_the_next_offer_is_tried(cloud, provider, kind):
     simulator = cloud(provider=provider, faults=(Fault(kind),))
     done = run_job("print('ran')")
     assert (done.returncode, done.stdout) == (0, "ran\n"), done.stderr
-    assert {400, 403} & {call.status for call in simulator.world.calls}
+    assert {400, 403, 422} & {call.status for call in simulator.world.calls}
 
 
 @pytest.mark.parametrize(

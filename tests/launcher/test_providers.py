@@ -83,6 +83,8 @@ def test_safe_calls_and_rate_limited_creates_are_repeated(cloud, name):
         (413, {"detail": "too large"}, errors.BadRequestError),
         (422, {"detail": "invalid", "errors": ["name"]}, errors.BadRequestError),
         (422, {"detail": "image not found"}, errors.BadImageError),
+        (422, {"detail": "no manifest for example/job:1"}, errors.BadImageError),
+        (422, {"detail": "Unknown GPU type: NVIDIA A40"}, errors.DeclinedError),
         (429, {"detail": "minute"}, errors.RateLimitedError),
         (502, "<html>", errors.UnclearCreateError),
         (201, "not JSON", errors.UnclearCreateError),
@@ -90,12 +92,28 @@ def test_safe_calls_and_rate_limited_creates_are_repeated(cloud, name):
 )
 def test_every_answer_to_a_runpod_create(cloud, serve, monkeypatch, status, body, error):
     cloud()
-    request = request_for(connect("runpod"), "image")
+    request = request_for(connect("runpod"), "example/job:1")
     data = (json.dumps(body) if isinstance(body, dict) else body).encode()
     monkeypatch.setenv("RUNPOD_API_BASE_URL", serve(lambda _: (status, {}, data)))
     with pytest.raises(errors.ProviderError) as raised:
         connect("runpod").create(request)
     assert type(raised.value) is error
+
+
+def test_a_403_that_is_not_runpods_own_is_not_put_down_to_the_key(cloud):
+    cloud(faults=(Fault("cloudflare"),))
+    with pytest.raises(errors.RefusedError, match="Cloudflare") as raised:
+        connect("runpod").offers(Terms(), Hints())
+    assert "scope" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("most", "archs"), [(8, ["gfx950"]), (None, ["gfx950"]), (0, [])])
+def test_runpods_mi350_is_on_offer_unless_its_max_count_is_0(serve, monkeypatch, most, archs):
+    row = {"id": "AMD Instinct MI350 OAM", "secure": True, "price": {"secure": 0.5}}
+    data = json.dumps({"gpus": [row | {"maxCount": {"secure": most}}]}).encode()
+    monkeypatch.setenv("RUNPOD_API_BASE_URL", serve(lambda _: (200, {}, data)))
+    monkeypatch.setenv("RUNPOD_API_KEY", "the-key")
+    assert [offer.arch for offer in connect("runpod").offers(Terms(), Hints())] == archs
 
 
 @BOTH

@@ -36,7 +36,8 @@ HOST_FAULTS = (
 )
 API_FAULTS = (
     *("create-500", "create-timeout", "create-late", "create-fails"),
-    *("no-capacity", "declined", "forbidden-gpu", "slow-log", "pod-key-refused"),
+    *("no-capacity", "declined", "forbidden-gpu", "unknown-gpu"),
+    *("slow-log", "pod-key-refused", "cloudflare"),
     *("rate-limit", "outage", "expired-key", "delete-fails", "delete-ignored", "stop-refused"),
     *("start-refused", "two-factor", "search-quota", "deprecated", "bid-left-behind"),
 )

@@ -71,13 +71,14 @@ class RunPod(Provider):
             return self._pod(answer.body)
         if answer.status == 400 and re.search(_NO_CAPACITY, answer.detail, re.I):
             raise errors.NoCapacityError(f"RunPod has no {request.offer.gpu} left")
+        is_in_prose = answer.status == 422 and not answer.body.get("errors")
+        if is_in_prose and _names_the_image(answer.detail, request.image):
+            raise errors.BadImageError(f"RunPod cannot use the image: {answer.detail}")
         is_forbidden = answer.status == 403 and "scope" not in answer.detail.lower()
-        if answer.status == 400 or (is_forbidden and answer.body):
+        if answer.status == 400 or is_in_prose or (is_forbidden and answer.body):
             message = f"RunPod did not rent out the {request.offer.gpu}: {answer}"
             raise errors.DeclinedError(message, may_be_the_key=is_forbidden)
         _raise_if_refused(answer)
-        if answer.status == 422 and not answer.body.get("errors"):
-            raise errors.BadImageError(f"RunPod cannot use the image: {answer.detail}")
         raise errors.BadRequestError(f"RunPod rejected the request: {answer}")
 
     def get(self, pod: str, *, urgent: bool = False) -> Pod | None:
@@ -154,9 +155,9 @@ class RunPod(Provider):
 
 def _offer(row: dict[str, Any], terms: Terms) -> Offer | None:
     price = (row.get("price") or {}).get(terms.cloud)
-    most = (row.get("maxCount") or {}).get(terms.cloud) or terms.gpu_count
+    most = (row.get("maxCount") or {}).get(terms.cloud)
     # A cloud that does not offer a type may still carry a placeholder price for it.
-    if not row.get(terms.cloud) or not price or most < terms.gpu_count:
+    if not row.get(terms.cloud) or not price or (most is not None and most < terms.gpu_count):
         return None
     stock = str(row.get("availability") or "unknown").lower()
     centres = row.get("dataCenters") or []
@@ -209,6 +210,10 @@ def _create_body(request: PodRequest) -> dict[str, Any]:
     return required | {name: value for name, value in optional.items() if value}
 
 
+def _names_the_image(detail: str, image: str) -> bool:
+    return image in detail or bool(re.search(r"\bimage\b", detail, re.I))
+
+
 def _is_absent(answer: Answer) -> bool:
     """Whether RunPod says that there is no such pod.
 
@@ -218,6 +223,11 @@ def _is_absent(answer: Answer) -> bool:
 
 
 def _raise_if_refused(answer: Answer) -> None:
+    if answer.status == 403 and not answer.body:  # RunPod's own refusals are JSON
+        raise errors.RefusedError(
+            f"Cloudflare or a proxy kept the request from RunPod ({answer}): the key is not at "
+            "fault; try another network, or without a VPN or proxy"
+        )
     advice = {
         401: "the key is wrong or has expired (new keys last 30 days); set a new RUNPOD_API_KEY",
         402: "the balance is too low; RunPod wants an hour's credit to create a pod",

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..pod import SimulatedMachine, SimulatedPod
-from ..scenario import level
+from ..scenario import cards, level
 from ..world import ACCOUNT_KEY, World
 from .runpod_bodies import bill, gpu_type, invalid, logs, problem, shown
 from .wire import HttpRequest, Reply
@@ -28,7 +28,8 @@ class SimulatedRunPod:
 
     def handle(self, request: HttpRequest) -> Reply:
         world = self._world
-        if request.headers.get("User-Agent", "").startswith("Python-urllib"):
+        is_a_script = request.headers.get("User-Agent", "").startswith("Python-urllib")
+        if is_a_script or world.strikes("cloudflare"):
             return Reply(403, b"error code: 1010")
         own = next((pod for pod in world.living if pod.key == request.key), None)
         if own:
@@ -184,6 +185,8 @@ class SimulatedRunPod:
     def _refusal(self, body: dict[str, Any]) -> Reply | None:
         if self._world.scenario.image(body["image"]) is None:
             return problem(422, f"the image {body['image']} was not found in its registry")
+        if body["gpu"]["id"] not in cards() or self._world.strikes("unknown-gpu"):
+            return problem(422, f"Unknown GPU type: {body['gpu']['id']}")
         if self._world.strikes("forbidden-gpu"):
             return problem(403, "access denied")
         if self._world.strikes("declined"):

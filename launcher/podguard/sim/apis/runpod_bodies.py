@@ -59,7 +59,7 @@ def gpu_type(gpu: GpuSpec, cloud: str, with_stock: bool) -> dict[str, Any]:
         "memory": card["vram_gb"],
         **{name: gpu.cloud == name for name in clouds},
         "price": {name: gpu.price if gpu.cloud == name else 0.01 for name in clouds},
-        "maxCount": dict.fromkeys(clouds, 8),
+        "maxCount": {name: 8 if gpu.cloud == name else 0 for name in clouds},
     }
     centres, levels = ({getattr(h, name) for h in gpu.hosts} for name in ("datacenter", "cuda"))
     stocks = {
