@@ -38,6 +38,19 @@ def test_the_gravest_doubt_is_the_last_to_be_put_up_with(cloud):
     assert doubts[2:] == [doubt for _, doubt in DOUBTFUL[2:]]
 
 
+@pytest.mark.parametrize(
+    ("limits", "capped"),
+    [([125, 350, 350], [125]), ([125, 200, 210, 350], [125, 200, 210]), ([300] * 7 + [480], [])],
+)
+def test_cards_with_far_less_power_than_others_of_their_model_go_last(cloud, limits, capped):
+    hosts = tuple(HostSpec(watts=watts) for watts in limits)
+    frugal = GpuSpec("NVIDIA L4", 0.5, hosts=(HostSpec(watts=72),))
+    cloud(provider="vast", gpus=(GpuSpec(A40, 0.4, hosts=hosts), frugal))
+    doubts = [offer["doubts"] for offer in dry_run(*COMMAND).offers]
+    last = [[f"a GPU capped at {watts} W, where others have 350 W"] for watts in capped]
+    assert doubts == [[]] * (len(limits) + 1 - len(capped)) + last
+
+
 def test_doubtful_hosts_do_not_fill_the_search_and_gpus_lists_both(cloud):
     beside_a_dearer_one(cloud, *[HostSpec(datacenter="CN")] * 70)
     assert dry_run(*COMMAND).gpus == ["RTX 4090"]

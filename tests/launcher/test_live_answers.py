@@ -152,6 +152,12 @@ def test_what_the_job_downloads_on_vast_counts_against_the_budget(cloud, monkeyp
     assert Store().find("id").cost(0) == pytest.approx(2.09, abs=0.02)
 
 
+def test_results_that_come_home_from_vast_are_billed_at_its_price_for_uploads(cloud):
+    cloud(provider="vast", gpus=(GpuSpec(A40, 0.4, traffic_price=0, upload_price=100),))
+    done = run_job("import os; open('result', 'wb').write(os.urandom(10**7))")
+    assert done.report["attempts"][0]["traffic_usd"] == pytest.approx(1, abs=0.1)
+
+
 @BOTH
 @pytest.mark.parametrize("fault", ["pull-fails", "pull-cut", "pull-unauthorized", "host-disk-full"])
 def test_a_host_that_cannot_pull_is_left_at_once(cloud, provider, fault):

@@ -15,7 +15,7 @@ from podguard.plumbing.clock import Clock
 from podguard.records.store import Store
 from podguard.runs import ownership
 from podguard.runs.supervisor import supervise
-from podguard.sim.scenario import Volume
+from podguard.sim.scenario import GpuSpec, Volume
 from podguard_entrypoint.files import s3
 from podguard_entrypoint.files.answers import Access
 from podguard_entrypoint.files.bucket import BucketTree
@@ -25,6 +25,7 @@ from podguard_entrypoint.files.result_store import ResultStore
 from tests.support import ROOT, buckets, eventually, run, write
 from tests.support.plans import dry_run, plan_for, refusal
 from tests.support.rentals import (
+    A40,
     TIMEOUTS,
     attempts,
     kill_the_launcher,
@@ -142,6 +143,21 @@ def test_a_job_finishes_with_the_launcher_dead_and_its_pod_deletes_itself(cloud,
     assert podguard("logs", run_id).stdout == "ready\ndone\n"
     (attempt,) = podguard_json("ps", "--all")["runs"][0]["attempts"]
     assert attempt["billed_seconds"] == pytest.approx(only_pod(simulator).gpu_seconds, abs=2.5)
+
+
+def test_what_an_unwatched_pod_sends_to_the_bucket_counts_against_the_budget(cloud, bucket):
+    gpus = (GpuSpec(A40, 0.4, traffic_price=0, upload_price=200),)
+    simulator = cloud(provider="vast", gpus=gpus)
+    source = f"print('ready')\n{wait_for('../go')}"
+    source += "open('r', 'wb').write(os.urandom(10**7)); time.sleep(600)"
+    process, run_id = start_job(source, "--output", bucket.url, "--budget=1", "--linger=2s")
+    kill_the_launcher(process, run_id)
+    write({"../go": ""})
+    eventually(lambda: not simulator.world.living)
+    of_the_pod = json.loads(bucket.read(f"{run_id}/.podguard/report.json"))
+    assert (of_the_pod["outcome"], of_the_pod["cost_usd"] >= 2) == ("over-budget", True)
+    supervise(run_id, Clock(), TIMEOUTS)
+    assert Store().find(run_id).cost(time.time()) == pytest.approx(of_the_pod["cost_usd"], abs=0.1)
 
 
 def test_a_spot_job_that_is_outbid_unwatched_resumes_from_the_bucket(cloud, bucket):

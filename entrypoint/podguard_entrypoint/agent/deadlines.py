@@ -26,6 +26,7 @@ def enforce(
     pause = 1.0
     while True:
         time.sleep(_TICK)
+        state.count_traffic()
         state.save_clocks()
         ending = overdue(state, clock.now())
         if ending == Ending.IDLE:

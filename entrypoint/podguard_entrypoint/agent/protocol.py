@@ -161,6 +161,9 @@ class PodSettings(NamedTuple):
     cache: tuple[str, ...] = ()
     project: str = ""
     """What tells this project's caches from others' on a network volume."""
+    seconds_a_gb_in: float = 0
+    """By how much traffic shortens the lifetime, where it is billed. So does the next."""
+    seconds_a_gb_out: float = 0
 
 
 class Usage(NamedTuple):
@@ -214,6 +217,7 @@ class Status(NamedTuple):
     """The two machines' clocks may differ, so moments travel as ages."""
     stop_age: float | None = None
     downloaded: int = 0
+    uploaded: int = 0
     first_gate: dict[str, Any] | None = None
     second_gate: dict[str, Any] | None = None
     last_gate: dict[str, Any] | str | None = None

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 
 from .. import storage
 from ..files.local import LocalTree
+from ..probes.resources import Traffic, traffic
 from . import clock
 from .protocol import INPUTS, PENDING, PROJECT, AgentPhase, Ending, PodSettings, Usage
 
@@ -43,6 +44,8 @@ class Stored:
     alive: float = 0
     expires: float | None = None
     """When the budget is spent."""
+    downloaded: int = 0
+    uploaded: int = 0
     job_started: float | None = None
     tool_caches: Sequence[str] = ()
     """The caches that the job's variables name."""
@@ -119,6 +122,7 @@ class AgentState(Stored):
         os.makedirs(self.notes_folder, exist_ok=True)
         self.own_traffic = 0
         """At most so many bytes of the pod's traffic were the launcher's, and not the job's."""
+        self._counters = traffic()
         self.changed = threading.Condition()
         self._path = os.path.join(folder, "state.json")
         self._reserve = os.path.join(folder, "reserve")
@@ -160,6 +164,19 @@ class AgentState(Stored):
     def note_usage(self, usage: Usage) -> None:
         """Record a sample. It is no news, so it waits for the next save and the next call."""
         self.usage = usage._asdict()
+
+    def count_traffic(self) -> None:
+        """Add up what has entered and left the pod since the last call, and pay for it in time."""
+        with self.changed:
+            last = self._counters
+            self._counters = now = Traffic(*map(max, last, traffic()))  # a failed reading is 0
+            received, sent = now.received - last.received, now.sent - last.sent
+            self.downloaded += received
+            self.uploaded += sent
+            if self.expires and (plan := self.plan):
+                self.expires -= (
+                    received * plan.seconds_a_gb_in + sent * plan.seconds_a_gb_out
+                ) / 1e9
 
     def save_clocks(self) -> None:
         with self.changed:

@@ -8,7 +8,6 @@ from typing import Any, Dict, Tuple
 
 from ..files.manifests import Listing
 from ..files.tree import Entry
-from ..probes.resources import traffic
 from . import baseline, clock, environment, restoring, reuse, serving
 from .buckets.delivery import Delivery
 from .late_writes import LateWrites
@@ -50,7 +49,6 @@ class Verbs:
         self._late_writes = LateWrites(state, self._sessions)
         self._last_final: tuple[int | None, str | None] = (self._late_writes.mark(), None)
         self._delivery: Delivery | None = None
-        self._received_before = traffic().received
 
     def status(self, revision: int, offset: int | None, wait: float) -> Answer:
         """Wait for news, then return the state and the output from `offset` on."""
@@ -164,7 +162,7 @@ class Verbs:
                 return {"is_taken": False}, b""
             if self._delivery:
                 self._delivery.close()
-            self._delivery, self._received_before = None, traffic().received
+            self._delivery = None
             workflow.transfers.forget()
             workflow.files.forget()
             workflow.files = JobFiles(state)
@@ -263,6 +261,7 @@ class Verbs:
 
     def _status(self) -> Status:
         state, transfers = self._state, self._workflow.transfers
+        state.count_traffic()
         return Status(
             revision=state.revision,
             phase=state.phase,
@@ -276,7 +275,8 @@ class Verbs:
             clock=clock.now(),
             job_age=_age(state.job_started),
             stop_age=_age(state.stopped),
-            downloaded=traffic().received - self._received_before,
+            downloaded=state.downloaded,
+            uploaded=state.uploaded,
             first_gate=state.first_gate,
             second_gate=state.second_gate,
             last_gate=state.last_gate,

@@ -10,7 +10,7 @@ from ..smoke.steps import StepOutcome
 
 POWER = "power"
 """The check whose warning makes a host a poor one."""
-_SHARE_OF_POWER = 0.7  # an RTX 3090 at 57% of its power gave 53% of its speed
+SHARE_OF_POWER = 0.7  # an RTX 3090 at 57% of its power gave 53% of its speed
 _FEW_LANES = 4
 _SHARE_OF_THE_FASTEST = 0.75
 _LEAST_TFLOPS = 1.0  # below this, the time is mostly that of launching the kernel
@@ -22,7 +22,7 @@ def judge_limits(gpus: Sequence[Gpu]) -> Iterator[Finding]:
     for index, gpu in enumerate(gpus):
         health, label = gpu.health, f"GPU {index}, the {gpu},"
         limit, default = health.power_limit, health.default_power_limit
-        if limit and default and limit < default * _SHARE_OF_POWER:
+        if limit and default and limit < default * SHARE_OF_POWER:
             message = f"{label} is capped at {limit:.0f} of its {default:.0f} W."
             yield Finding(POWER, "warn", message, _FIX, "host")
         lanes, most = health.pcie_width, health.max_pcie_width

@@ -49,14 +49,17 @@ def job_of(run: Run, attempt: Attempt) -> protocol.JobOrder:
     )
 
 
-def plan_of(run: Run, affordable_seconds: float | None) -> protocol.PodSettings:
-    spec = run.spec
+def plan_of(run: Run, attempt: Attempt, affordable_seconds: float | None) -> protocol.PodSettings:
+    spec, lease = run.spec, attempt.lease
+    seconds_a_dollar = 3600 / lease.meter.price if lease.meter.price else 0
     return protocol.PodSettings(
         timeout=spec.limits.timeout,
         setup_timeout=spec.setup_timeout,
         linger=spec.limits.linger,
         keep_on_failure=spec.limits.keep_on_failure,
         lifetime=affordable_seconds,
+        seconds_a_gb_in=lease.offer.traffic_price * seconds_a_dollar,
+        seconds_a_gb_out=lease.offer.upload_price * seconds_a_dollar,
         lasting_volume=spec.terms.volume is not None,
         collect=spec.results.collect,
         checkpoint_dir=spec.results.checkpoint_dir,
@@ -71,7 +74,7 @@ def configuration(run: Run, attempt: Attempt, affordable_seconds: float | None) 
     is_measured = task.sources and not attempt.lease.taken_from
     return {
         "job": job_of(run, attempt)._asdict(),
-        "plan": plan_of(run, affordable_seconds)._asdict(),
+        "plan": plan_of(run, attempt, affordable_seconds)._asdict(),
         "downloads": {"sources": task.sources, "floor": floor} if is_measured else None,
         "fingerprints": task.fingerprints,
     }

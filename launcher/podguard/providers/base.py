@@ -84,6 +84,8 @@ class Offer:
     """Dollars for pulling the image and sending the project, if the provider bills both."""
     traffic_price: float = 0
     """Dollars for each GB that the job downloads."""
+    upload_price: float = 0
+    """Dollars for each GB that leaves the pod, for home, a bucket or elsewhere."""
     disk_price: float = 0
     """Dollars an hour for disks that `price` leaves out. An estimate, used only to compare."""
     ram_gb: float | None = None

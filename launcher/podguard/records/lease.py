@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from podguard_entrypoint.agent.protocol import Status
 from podguard_entrypoint.versions import Version
 
 from ..providers.base import Offer
@@ -61,6 +62,7 @@ class Meter:
     """Billed before the pod last stopped."""
     stopped_at: float = 0
     downloaded_gb: float = 0
+    uploaded_gb: float = 0
     ends_by: float | None = None
     """When the pod deletes itself, whether or not anybody sees that."""
 
@@ -76,6 +78,10 @@ class Meter:
         if self.running_since:
             self.earlier_seconds, self.stopped_at = self.seconds(now), now
         self.running_since = None
+
+    def note_traffic(self, status: Status) -> None:
+        self.downloaded_gb = max(self.downloaded_gb, status.downloaded / 1e9)
+        self.uploaded_gb = max(self.uploaded_gb, status.uploaded / 1e9)
 
 
 @dataclass
@@ -166,7 +172,8 @@ class Lease:
     @property
     def traffic_cost(self) -> float:
         of_the_image = self.offer.traffic_cost if self.pod_id else 0
-        return of_the_image + self.meter.downloaded_gb * self.offer.traffic_price
+        inwards = self.meter.downloaded_gb * self.offer.traffic_price
+        return of_the_image + inwards + self.meter.uploaded_gb * self.offer.upload_price
 
     def rent(self, now: float) -> float:
         return self.meter.seconds(now) * self.meter.price / 3600

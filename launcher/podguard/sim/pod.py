@@ -171,6 +171,7 @@ class SimulatedPod:
             "ports": {p: 0 if self._has("port-closed") else to for p, to in self.port_map.items()},
             "ram_gb": host.ram_gb,
             "cpus": host.cpus,
+            "watts": host.watts,
             "gauges": str(self.root / "gauges"),
             "broken_mark": str(self.root / "broken"),
             "no_chmod": None if self._allows_chmod(scenario) else str(self.workspace),

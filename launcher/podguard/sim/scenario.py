@@ -70,6 +70,8 @@ class HostSpec:
     """The GPU that it really has, if that is not the one on offer."""
     ram_gb: float = 50
     cpus: int = 8
+    watts: float = 350
+    """Its GPUs' power limit, which Vast.ai shows. The fault `power-capped` is a hidden one."""
     reliability: float = 0.99
     """This and the next two are what Vast.ai says of it."""
     megabits: float = 900
@@ -87,6 +89,7 @@ class GpuSpec:
     stock: str = "HIGH"
     cloud: str = "secure"
     traffic_price: float = 0.004
+    upload_price: float = 0.004
     hosts: tuple[HostSpec, ...] = (HostSpec(), HostSpec(datacenter="US-TX-3"))
 
 

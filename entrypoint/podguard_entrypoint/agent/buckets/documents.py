@@ -39,12 +39,11 @@ def report(order: BucketOrder | None, status: Status) -> dict[str, Any]:
         message = f"The job exited with code {code}." if code else "The job succeeded."
         outcome = "failed" if code else "succeeded"
         conclusion = {"outcome": outcome, "exit_code": code, "message": message}
+    cost = seconds * order.price / 3600 + status.uploaded * order.upload_price / 1e9 if order else 0
     return {
         **draft,
         **conclusion,
         "job_exit_code": code,
         "ended": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "cost_usd": round(
-            draft.get("cost_usd", 0) + seconds * (order.price if order else 0) / 3600, 6
-        ),
+        "cost_usd": round(draft.get("cost_usd", 0) + cost, 6),
     }

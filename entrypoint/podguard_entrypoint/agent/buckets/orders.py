@@ -46,6 +46,8 @@ class BucketOrder(NamedTuple):
     conclusions: Mapping[str, Mapping[str, Any]] = {}
     """The report's fields for each ending but the job's own."""
     price: float = 0
+    upload_price: float = 0
+    """Dollars for a GB."""
 
 
 class Transfer(NamedTuple):

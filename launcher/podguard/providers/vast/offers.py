@@ -82,7 +82,13 @@ def _without_empty(tests: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]
     return {name: test for name, test in tests.items() if all(test.values())}
 
 
-def offer_of(row: dict[str, Any], terms: Terms, hints: Hints) -> Offer | None:
+def offers_in(rows: list[dict[str, Any]], terms: Terms, hints: Hints) -> list[Offer]:
+    return [offer for row in rows if (offer := _offer(row, rows, terms, hints))]
+
+
+def _offer(
+    row: dict[str, Any], market: list[dict[str, Any]], terms: Terms, hints: Hints
+) -> Offer | None:
     """Return None for a row that does not meet the terms, which the search does not guarantee."""
     country = str(row.get("geolocation") or "").rpartition(",")[2].strip()
     rent = row.get("min_bid") if terms.spot else row.get("dph_base") or row.get("dph_total")
@@ -113,9 +119,10 @@ def offer_of(row: dict[str, Any], terms: Terms, hints: Hints) -> Offer | None:
         bid=rent if terms.spot else None,
         traffic_cost=(row.get("inet_down_cost") or 0) * hints.download_gb,
         traffic_price=row.get("inet_down_cost") or 0,
+        upload_price=row.get("inet_up_cost") or 0,
         ram_gb=(row.get("cpu_ram") or 0) / 1000 or None,
         cpus=row.get("cpu_cores_effective"),
-        doubts=tuple(standards.doubts(row, country, terms, hints)),
+        doubts=tuple(standards.doubts(row, market, country, terms, hints)),
     )
 
 

@@ -16,7 +16,7 @@ from ..api import Answer
 from ..base import Hints, Offer, Pod, PodRequest, PodState, Provider, Terms
 from ..rate_limit import Priority
 from .api import VastApi
-from .offers import names_for, offer_of, search_body
+from .offers import names_for, offers_in, search_body
 
 _SMALLEST_DISK_GB = 8
 _MAX_PAGES = 1000
@@ -148,8 +148,7 @@ class Vast(Provider):
         answer = self._api.call("POST", "/api/v0/bundles/", search_body(terms, hints, names))
         if answer.status == 404:
             raise errors.RefusedError(f"Vast.ai refused ({answer}): check VAST_API_KEY")
-        rows = _expect(answer, "offers")
-        return [offer for row in rows if (offer := offer_of(row, terms, hints))]
+        return offers_in(_expect(answer, "offers"), terms, hints)
 
     def _is_dead(self, pod: str, row: dict[str, Any]) -> bool:
         """Whether a container has exited for good.

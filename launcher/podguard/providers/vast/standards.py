@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from podguard_entrypoint import durations
+from podguard_entrypoint.rules.performance import SHARE_OF_POWER
 
 from ..base import Doubt, Hints, Terms
 
@@ -26,7 +27,9 @@ def filters(terms: Terms, hints: Hints) -> dict[str, dict[str, Any]]:
     }
 
 
-def doubts(row: dict[str, Any], country: str, terms: Terms, hints: Hints) -> Iterator[Doubt]:
+def doubts(
+    row: dict[str, Any], market: Sequence[dict[str, Any]], country: str, terms: Terms, hints: Hints
+) -> Iterator[Doubt]:
     """Yield what speaks against an offer. A figure that it does not state is no doubt."""
     reliability = row.get("reliability") or row.get("reliability2")
     if country == _BEHIND_A_FIREWALL and _is_cut_off(terms, hints):
@@ -37,6 +40,16 @@ def doubts(row: dict[str, Any], country: str, terms: Terms, hints: Hints) -> Ite
         yield Doubt(f"a reliability of {reliability:.1%}")
     if 0 < (row.get("inet_down") or 0) < _megabits(terms):
         yield Doubt(f"a line of {row['inet_down']:.0f} Mb/s")
+    watts, usual = row.get("gpu_max_power") or 0, _usual_watts(row, market)
+    if 0 < watts < usual * SHARE_OF_POWER:
+        yield Doubt(f"a GPU capped at {watts:.0f} W, where others have {usual:.0f} W")
+
+
+def _usual_watts(row: dict[str, Any], market: Sequence[dict[str, Any]]) -> float:
+    """Return the upper quartile of a model's limits: many hosts lower it, and a few raise it."""
+    alike = (each for each in market if each.get("gpu_name") == row.get("gpu_name"))
+    limits = sorted(each["gpu_max_power"] for each in alike if each.get("gpu_max_power"))
+    return float(limits[len(limits) * 3 // 4]) if limits else 0
 
 
 def _megabits(terms: Terms) -> float:

@@ -42,6 +42,7 @@ def wait_for(context: Context, attempt: Attempt) -> Mapping[str, Any] | None:
     orders.keep_up(status)
     channel.call("deliver")
     status = channel.status(status)
+    attempt.lease.meter.note_traffic(status)
     if not (status.transfer or status.delivered):  # neither end has the keys any more
         attempt.bucket_was_failing = True
         return None
@@ -64,6 +65,7 @@ def wait_for(context: Context, attempt: Attempt) -> Mapping[str, Any] | None:
         )
         orders.keep_up(status)
         status = channel.status(status, wait=0.5)
+        attempt.lease.meter.note_traffic(status)
     return status.delivered
 
 
@@ -118,6 +120,7 @@ def adopt(context: Context, attempt: Attempt, *, is_gone: bool = False) -> str |
             list(store.download([(frames, str(run.output_path(attempt)))], lambda _: None))
     except (BucketError, OSError, ValueError) as error:
         return str(error)
+    lease.meter.note_traffic(status)
     lease.meter.stop(context.clock.now())
     lease.correct_meter(receipt.modified + min(run.spec.limits.linger, WAIT_AFTER_DELIVERY))
     attempt.usage = dict(status.usage) if status.usage else attempt.usage

@@ -93,6 +93,7 @@ class Orders:
             report=report_of(run, context.clock.now()) | {"results": run.bucket_folder},
             conclusions=_conclusions(run.spec),
             price=self._attempt.lease.meter.price,
+            upload_price=self._attempt.lease.offer.upload_price,
         )
 
 

@@ -77,6 +77,7 @@ def _copy(context: Context, attempt: Attempt, progress: Progress) -> None:
     run, channel = context.run, context.channel(attempt)
     while not (polled := output.poll(channel, run.output_path(attempt))).is_drained:
         progress(0, 0)
+    attempt.lease.meter.note_traffic(polled.status)
     if attempt.keep_until is not None and not (
         polled.status.holds_results or polled.status.delivered
     ):
@@ -88,6 +89,9 @@ def _copy(context: Context, attempt: Attempt, progress: Progress) -> None:
         return deliveries.announce(context, delivered)
     home = copies.Copies(run, attempt, context.timeouts)
     listing, collected = home.finish(progress, any_size=attempt.takes_any_size)
+    if attempt.lease.offer.upload_price:
+        with contextlib.suppress(UnreachableError):  # the results are home all the same
+            attempt.lease.meter.note_traffic(channel.status())
     if not listing.too_large or permissions.may_run_again(attempt, run.spec):
         return _collected(context, attempt, collected)
     attempt.takes_any_size = True

@@ -29,6 +29,7 @@ _POLL = 1.0
 _CLOCK_JUMP = 30
 """Our idea of the job's age differs by so many seconds from the pod's only if our clock was set."""
 _MAX_RESTARTS = 3
+_WORTH_A_SAVE = 0.001  # dollars
 _ACTIVITIES = {
     protocol.AgentPhase.GATING: "Checking the GPU",
     protocol.AgentPhase.SETUP: "Setting up",
@@ -65,6 +66,7 @@ class _Worker:
         self._lead = (0, 0.0)
         """The agent's last boot, and how far our clock was ahead of its own."""
         self._has_acted = True
+        self._saved_traffic_cost = attempt.lease.traffic_cost
         self._cancellations_sent = 0
         self._asked_to_end: float | None = None
         self._accepted_boot: int | None = None
@@ -96,7 +98,7 @@ class _Worker:
         if status.installed is not None and attempt.installed is None:
             attempt.installed = dict(status.installed)
             context.save()
-        self._note_downloads(status.downloaded / 1e9)
+        self._note_traffic(status)
         if status.usage and status.job_age is not None:
             used = protocol.updated(protocol.Usage(), status.usage)
             self._job_watch.note(used, has_ended=status.ending is not None)
@@ -222,10 +224,11 @@ class _Worker:
             self._attempt.follow_clock(lead - before)
             self._context.save()
 
-    def _note_downloads(self, gigabytes: float) -> None:
+    def _note_traffic(self, status: Status) -> None:
         lease = self._attempt.lease
-        if lease.offer.traffic_price and gigabytes > lease.meter.downloaded_gb + 0.1:
-            lease.meter.downloaded_gb = gigabytes
+        lease.meter.note_traffic(status)
+        if lease.traffic_cost >= self._saved_traffic_cost + _WORTH_A_SAVE:
+            self._saved_traffic_cost = lease.traffic_cost
             self._context.save()
 
     def _start(self, report: dict[str, Any]) -> None:

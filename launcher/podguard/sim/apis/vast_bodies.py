@@ -41,6 +41,7 @@ def offer_row(machine: SimulatedMachine, count: int, bidding: bool, disk: float)
         "cpu_arch": "amd64",
         "compute_cap": card["sm"] * 10,
         "gpu_ram": card["vram_gb"] * 1024 - 12,
+        "gpu_max_power": host.watts,
         "num_gpus": count,
         "cuda_max_good": float(host.cuda),
         "driver_version": host.driver if machine.number % 2 else None,  # any field may be null
@@ -57,7 +58,7 @@ def offer_row(machine: SimulatedMachine, count: int, bidding: bool, disk: float)
         "dph_total": rent + STORAGE_COST * disk / 720,
         "storage_cost": STORAGE_COST,
         "inet_down_cost": gpu.traffic_price,
-        "inet_up_cost": gpu.traffic_price,
+        "inet_up_cost": gpu.upload_price,
         # Many a machine in someone's home is verified too.
         "verification": "verified" if gpu.cloud == "secure" or machine.number % 2 else "unverified",
         "hosting_type": int(gpu.cloud == "secure"),

@@ -195,4 +195,6 @@ class _Card:
         _put(out, 1 if self._fault == "narrow-pcie" else 16)
 
     def _power_limit(self) -> int:
-        return 200_000 if self._fault == "power-capped" else _MILLIWATTS
+        if self._fault == "power-capped":
+            return 200_000
+        return int(self._card.get("watts", 0) * 1000) or _MILLIWATTS

@@ -10,7 +10,7 @@ import time
 
 from . import settings
 
-_LAST_KERNEL, _GPU_MEMORY, _GPU_OWNER, _RECEIVED = range(4)
+_LAST_KERNEL, _GPU_MEMORY, _GPU_OWNER, _RECEIVED, _SENT = range(5)
 _BUSY_FOR = 1.0
 
 
@@ -48,3 +48,11 @@ def note_received(count: int) -> None:
 
 def received() -> int:
     return int(_gauges()[_RECEIVED])
+
+
+def note_sent(count: int) -> None:
+    _gauges()[_SENT] += count
+
+
+def sent() -> int:
+    return int(_gauges()[_SENT])

@@ -33,7 +33,7 @@ def _content(path: str, card: dict[str, Any]) -> str | None:
     """Return a kernel file's text, for a host far larger than the container's share."""
     return {
         "/proc/meminfo": f"MemTotal:       {int(card['ram_gb'] * 8e6)} kB\n",
-        "/proc/net/dev": f"  eth0: {gauges.received()}{' 0' * 15}\n",
+        "/proc/net/dev": f"  eth0: {gauges.received()}{' 0' * 7} {gauges.sent()}{' 0' * 7}\n",
         "/sys/fs/cgroup/memory.max": f"{int(card['ram_gb'] * 1e9)}\n",
         "/sys/fs/cgroup/cpu.max": f"{card['cpus'] * 100_000} 100000\n",
         "/sys/fs/cgroup/cpuset.cpus.effective": f"0-{card['cpus'] * 8 - 1}\n",

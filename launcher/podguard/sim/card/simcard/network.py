@@ -17,11 +17,14 @@ _outgoing: weakref.WeakSet[Any] = weakref.WeakSet()
 def patch(module: Any) -> None:
     if module.__name__ == "ssl":
         _meter(module.SSLSocket, "read", lambda connection: not connection.server_side)
+        _meter_sending(module.SSLSocket, "send", lambda _: True)  # its `sendall` calls this
         return
     _publish_ports(module.socket)
     _route(module.socket)
     for name in ("recv", "recv_into"):
         _meter(module.socket, name, _outgoing.__contains__)
+    for name in ("send", "sendall"):
+        _meter_sending(module.socket, name, _outgoing.__contains__)
 
 
 def _publish_ports(kind: Any) -> None:
@@ -62,3 +65,15 @@ def _meter(kind: Any, name: str, is_a_download: Any) -> None:
         return result
 
     setattr(kind, name, read_from_the_line)
+
+
+def _meter_sending(kind: Any, name: str, leaves_the_pod: Any) -> None:
+    send = getattr(kind, name)
+
+    def send_on_the_line(self: Any, data: Any, *arguments: Any, **options: Any) -> Any:
+        count = send(self, data, *arguments, **options)
+        if leaves_the_pod(self):
+            gauges.note_sent(memoryview(data).nbytes if count is None else count)
+        return count
+
+    setattr(kind, name, send_on_the_line)
