@@ -8,10 +8,11 @@ import pytest
 
 from podguard import providers
 from podguard.plumbing.ports import free_port
+from podguard.sim import filesystem
 from podguard.sim.scenario import ImageSpec
 from podguard.sim.world import ACCOUNT_KEY
 from podguard_entrypoint import web
-from tests.support import run, write
+from tests.support import parts, run, write
 from tests.support.conformance import request_for
 from tests.support.machines import card
 from tests.support.rentals import blames, only_pod, podguard, results, run_job
@@ -22,6 +23,8 @@ ORDINARY = """
 import io, threading, torch
 x = torch.full((1, 1, 4, 4), 1 + 2**-12).to(0)
 assert x.is_cuda and not x.cpu().is_cuda
+assert torch.ones(1).to(device=0, dtype=torch.half).is_cuda
+assert torch.nn.Linear(1, 1).to(device=0).weight.is_cuda
 assert torch.nn.functional.conv2d(x, torch.ones(1, 1, 1, 1, device="cuda")).max() == 1, "TF32"
 
 saved = io.BytesIO()
@@ -136,6 +139,30 @@ def test_a_create_may_hold_null_as_vasts_own_client_sends_it(cloud):
     url = f"{simulator.url}/api/v0/asks/{request_for(provider, 'image').offer.id}/"
     assert web.request("PUT", url, body, ACCOUNT_KEY)[0] == 200
     assert only_pod(simulator).price == pytest.approx(0.44, abs=0.01)  # with its disk, and no bid
+
+
+def test_a_pod_runs_the_pth_files_that_give_python_setuptools_distutils(tmp_path):
+    folder, _ = filesystem.unpack(TORCH[0], tmp_path / "disk")
+    done = run(f"{folder}/python", "-c", "import distutils; print(distutils.__file__)")
+    assert "/setuptools/" in done.stdout, done.stderr
+
+
+def test_vasts_own_client_searches_and_shows(cloud):
+    def vastai(*words):
+        env = {"VAST_URL": simulator.url, "VASTAI_NO_UPDATE_CHECK": "1"}
+        done = run(parts.part("vastai/bin/vastai"), *words, env=env)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    simulator = cloud(provider="vast")
+    query = "num_gpus=2 reliability>0.9 dph<1 compute_cap in [860,890]"
+    found = json.loads(vastai("search", "offers", query, "--raw"))
+    assert [(row["gpu_name"], row["num_gpus"]) for row in found] == [("A40", 2)] * 2
+    provider = providers.connect(providers.named("vast").locate(os.environ))
+    pod = provider.create(request_for(provider, "image"))
+    assert pod.id in vastai("show", "instance", pod.id)
+    assert [row["label"] for row in json.loads(vastai("show", "instances", "--raw"))] == [pod.name]
+    provider.delete(pod.id)
 
 
 def test_a_scenarios_faults_strike_each_run_again(monkeypatch):

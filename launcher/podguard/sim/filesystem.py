@@ -58,7 +58,9 @@ def unpack(image: ImageSpec, disk: Path) -> list[str]:
     packages = _environment(disk / "usr/local", "python")
     _write_command(disk / "usr/bin/nvidia-smi", disk / "usr/bin/python3", _NVIDIA_SMI)
     if image.torch:
-        (packages / "host.pth").write_text("\n".join([*site.getsitepackages(), ""]))
+        # The path is for tools that only read this file, and the call runs the folder's own .pth.
+        lines = (f"{f}\nimport site; site.addsitedir({f!a})\n" for f in site.getsitepackages())
+        (packages / "host.pth").write_text("".join(lines))
         claim_torch(image, packages)
         _share_commands(disk / "usr/local/bin")
     return [str(disk / "usr/local/bin"), str(disk / "usr/bin")]

@@ -95,16 +95,16 @@ class SimulatedVast:
         if self._world.strikes("search-quota"):
             return Reply(429, {"error": "search_quota_exceeded"}, {"Retry-After": "40000"})
         machines = [m for m in self._world.machines if m.gpu.stock != "NONE"]
-        count = query.get("num_gpus", {}).get("eq", 1)
+        count = int(query.get("num_gpus", {}).get("eq", 1))
         rows = [
             offer_row(m, count, query.get("type") == "bid", query.get("allocated_storage", 8))
             for m in machines
         ]
         for name, tests in query.items():
             for test, wanted in tests.items() if isinstance(tests, dict) else ():
-                rows = [row for row in rows if _OPERATORS[test](searchable(row)[name], wanted)]
+                rows = [row for row in rows if _passes(searchable(row).get(name), test, wanted)]
         for name, direction in reversed(query.get("order", [["dph_total", "asc"]])):
-            rows.sort(key=operator.itemgetter(name), reverse=direction == "desc")
+            rows.sort(key=lambda row: row.get(name) or 0, reverse=direction == "desc")
         return Reply(200, {"offers": rows[: min(query.get("limit", 64), 512)]})
 
     def _create(self, offer: int, body: dict[str, Any]) -> Reply:
@@ -212,6 +212,15 @@ class SimulatedVast:
         if not pod.starts:
             return Reply(200, f"Error response from daemon: No such container: C.{pod.id}".encode())
         return Reply(200, "\n".join(pod.container_log).encode())
+
+
+def _passes(value: Any, test: str, wanted: Any) -> bool:
+    """Apply one filter of a search. Vast.ai's own client sends numbers as text."""
+    if value is None:
+        return False
+    if type(value) in (int, float):
+        wanted = list(map(float, wanted)) if isinstance(wanted, list) else float(wanted)
+    return _OPERATORS[test](value, wanted)
 
 
 def _arrives(value: str) -> bool:

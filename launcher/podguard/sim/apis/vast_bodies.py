@@ -53,6 +53,7 @@ def offer_row(machine: SimulatedMachine, count: int, bidding: bool, disk: float)
         "duration": host.contract_hours * 3600,
         "dlperf": card["sm"] * card["vram_gb"] ** 0.5,  # made up
         "dlperf_per_dphtotal": card["sm"] * card["vram_gb"] ** 0.5 / rent,
+        "score": card["sm"] / rent,  # made up
         "min_bid": lowest_bid,
         "dph_base": rent,
         "dph_total": rent + STORAGE_COST * disk / 720,
@@ -72,6 +73,7 @@ def offer_row(machine: SimulatedMachine, count: int, bidding: bool, disk: float)
 def searchable(row: dict[str, Any]) -> dict[str, Any]:
     return row | {
         "verified": row["verification"] == "verified",
+        "external": False,
         "datacenter": row["hosting_type"] == 1,
         "geolocation": row["geolocation"][-2:],
     }
@@ -105,5 +107,9 @@ def shown(pod: SimulatedPod) -> dict[str, Any]:
         "public_ipaddr": "127.0.0.1\n",
         "ports": ports or None,
         "dph_total": pod.price,
+        "start_date": pod.created,
+        "gpu_name": cards()[pod.machine.gpu.id]["nickname"],
+        "num_gpus": pod.count,
+        "image_uuid": pod.image_name,
         "extra_env": [list(pair) for pair in pod.request.get("env", {}).items()],
     }

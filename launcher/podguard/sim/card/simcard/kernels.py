@@ -34,7 +34,7 @@ class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name in _PASSED_THROUGH:
-            return func(*_with_cuda_for_a_number(args), **kwargs)
+            return func(*_with_cuda_for_a_number(args), **_with_cuda_for_the_device(kwargs))
         index = next(
             (i for i in map(_index, _tensors([args, kwargs.values()])) if i is not None), None
         )
@@ -93,7 +93,7 @@ class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
         elif name == "to":
             options = {key: value for key, value in kwargs.items() if key != "copy"}
             args = _with_cuda_for_a_number(args)
-            device, dtype, *_ = torch._C._nn._parse_to(*args, **options)
+            device, dtype, *_ = torch._C._nn._parse_to(*args, **_with_cuda_for_the_device(options))
             like = args[0] if args and isinstance(args[0], torch.Tensor) else None
             index = _index(like) if like is not None else self._ordinal(device) if device else index
             moved = tensor.to(dtype or tensor.dtype, copy=kwargs.get("copy", False))
@@ -127,6 +127,11 @@ def _with_cuda_for_a_number(args: Any) -> Any:
     A CPU build of torch cannot tell which kind of device a bare number means.
     """
     return (f"cuda:{args[0]}", *args[1:]) if args and type(args[0]) is int else args
+
+
+def _with_cuda_for_the_device(options: dict[str, Any]) -> dict[str, Any]:
+    device = options.get("device")
+    return {**options, "device": f"cuda:{device}"} if type(device) is int else options
 
 
 def _serves(target: str, sm: int) -> bool:
