@@ -1,6 +1,5 @@
 """--input: files that a pod fetches from a real S3 server, and what is proved before renting."""
 
-import codecs
 import json
 import os
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from podguard.buckets import library
+from podguard.buckets import access, library
 from podguard.planning.buckets import refuse_out_of_reach
 from podguard.providers.registration import Endpoint
 from podguard.records.spec import BucketKeys
@@ -210,6 +209,7 @@ def test_an_input_is_not_written_through_a_link_that_leads_out(cloud, bucket, tm
         ("--input=a={url}/a", {"AWS_ACCESS_KEY_ID": "unknown"}, "keys of AWS_ACCESS_KEY_ID at"),
         ("--input=a={url}/a", {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}, "Could not connect"),
         ("--input=a={url}/a", {"AWS_ENDPOINT_URL": "localhost:9000"}, "Invalid endpoint"),
+        ("--input=a={url}/a", {"AWS_ENDPOINT_URL": "http://local host"}, "Invalid endpoint"),
         ("--input=a={url}/a", {"AWS_PROFILE": "nobody"}, "(nobody) could not be found"),
         ("--input=a={url}/a", {"AWS_SECRET_ACCESS_KEY": "a\nb"}, "characters that no key has"),
         ("--input=a={url}/a", {"AWS_ACCESS_KEY_ID": f'"{buckets.KEY}"'}, "are in quotes"),
@@ -282,9 +282,9 @@ def test_the_disk_and_the_limits_grow_with_the_inputs(cloud, bucket, monkeypatch
     assert "--disk 60 is too small" in refusal("job.py", option, "--disk=60")
 
 
-@pytest.mark.parametrize("start", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_profile_gives_keys_and_endpoint_also_as_windows_saves_it(
-    cloud, bucket, monkeypatch, start
+    cloud, bucket, monkeypatch, encoding
 ):
     cloud()
     bucket.write({"a": "1"})
@@ -296,12 +296,24 @@ def test_a_profile_gives_keys_and_endpoint_also_as_windows_saves_it(
         f"aws_secret_access_key = {buckets.SECRET} \n",
     }
     write(
-        {n: start + t.replace("\n", "\r\n").encode() for n, t in files.items()},
+        {n: t.replace("\n", "\r\n").encode(encoding) for n, t in files.items()},
         Path.home() / ".aws",
     )
     monkeypatch.setenv("AWS_PROFILE", "work")
     write({"job.py": "", "podguard.toml": f"[input]\ndata = '{bucket.url}'"})
     assert "Those of profile work go to the pod" in dry_run("job.py").text
+
+
+@pytest.mark.parametrize(
+    ("more", "endpoint"),
+    [("", "https://s3.invalid"), ("ignore_configured_endpoint_urls = true\n", None)],
+)
+def test_a_profiles_services_and_addressing_style_hold(more, endpoint):
+    profile = f"[default]\n{more}services = own\ns3 =\n  addressing_style = path\n"
+    services = "[services own]\ns3 =\n  endpoint_url = https://s3.invalid\n"
+    write({"config": profile + services}, Path.home() / ".aws")
+    found = access.find().access
+    assert (found["endpoint"], found["addressing_style"]) == (endpoint, "path")
 
 
 def test_the_settings_file_takes_names_with_dots_and_a_flag_says_what_it_replaces(cloud, bucket):

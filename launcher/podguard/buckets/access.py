@@ -42,7 +42,7 @@ def find(profile: str | None = None) -> BucketKeys:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             session = botocore.session.Session(profile=profile)
-            _read_files_as_any_text(session, Path(scratch))
+            _recode_unreadable_files(session, Path(scratch))
             for name in _OF_THIS_MACHINE:
                 session.get_component("credential_provider").remove(name)
             access, credentials = _where(session), session.get_credentials()
@@ -86,34 +86,35 @@ def disclosure(known: BucketKeys) -> str:
     return f"Those of {origin_of(known)} go to the pod, but not to the job; for {store}"
 
 
-def _read_files_as_any_text(session: Any, scratch: Path) -> None:
-    """Give botocore plain copies, since it fails on the marks that Windows puts into files."""
+def _recode_unreadable_files(session: Any, scratch: Path) -> None:
+    """Give botocore a plain copy of a file that it cannot read, as one that Windows has marked."""
+    from botocore.configloader import raw_config_parse
+    from botocore.exceptions import ConfigNotFound, ConfigParseError
+
     for setting in ("config_file", "credentials_file"):
-        path = Path(os.path.expanduser(os.path.expandvars(session.get_config_variable(setting))))
-        copy = scratch / setting.removesuffix("_file")
-        copy.write_text(text.read(path) if path.is_file() else "", errors="replace")
-        session.set_config_variable(setting, str(copy))
+        try:
+            with contextlib.suppress(ConfigNotFound):
+                raw_config_parse(session.get_config_variable(setting))
+        except ConfigParseError as error:
+            copy = scratch / setting.removesuffix("_file")
+            copy.write_text(text.read(Path(error.kwargs["path"])), errors="replace")
+            session.set_config_variable(setting, str(copy))
 
 
 def _where(session: Any) -> Access:
-    from botocore import UNSIGNED
-    from botocore.config import Config
+    from botocore.configprovider import ConfiguredEndpointProvider
 
     region = os.environ.get("AWS_REGION", "").strip() or session.get_config_variable("region")
-    named, usual = (
-        session.create_client("s3", region or None, config=config).meta
-        for config in (
-            Config(signature_version=UNSIGNED),
-            Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=True),
-        )
-    )
-    endpoint = named.endpoint_url.strip() if named.endpoint_url != usual.endpoint_url else None
+    endpoint = None
+    if not session.get_config_variable("ignore_configured_endpoint_urls"):
+        named = ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3")
+        endpoint = (named.provide() or "").strip() or None
     if endpoint and urlsplit(endpoint).scheme not in ("http", "https"):
-        raise ValueError("the endpoint must begin with https:// or http://")
+        raise ValueError("Invalid endpoint: it must begin with https:// or http://")
     authorities = session.get_config_variable("ca_bundle")
     if authorities and not os.path.isfile(authorities := os.path.abspath(authorities)):
         raise ValueError(f"there is no CA bundle {authorities}")
-    style = (named.config.s3 or {}).get("addressing_style")
+    style = (session.get_config_variable("s3") or {}).get("addressing_style")
     return Access(None, None, None, region or None, endpoint, style, authorities or None)
 
 

@@ -30,7 +30,10 @@ def connect(keys: BucketKeys, timeouts: Timeouts = _USUAL) -> S3Client:
         raise BucketError(str(error)) from None
     from podguard_entrypoint.files.s3 import S3Client
 
-    return S3Client(Access(**access.renewed(keys).access), timeout_for(timeouts.bucket))
+    try:
+        return S3Client(Access(**access.renewed(keys).access), timeout_for(timeouts.bucket))
+    except ValueError as error:  # botocore's word for an endpoint that is no address
+        raise BucketError(str(error)) from None
 
 
 def results_in(url: str, keys: BucketKeys, timeouts: Timeouts = _USUAL) -> ResultStore[BucketTree]:
