@@ -42,6 +42,18 @@ def test_a_large_file_may_begin_anew_but_not_for_ever(monkeypatch, tmp_path):
     assert [tries.fail_after(1, 2, 3) for _ in range(4)] == [False, False, False, True]
 
 
+def test_waiting_for_the_store_is_progress_but_only_in_the_first_try(monkeypatch, tmp_path):
+    tries, stalls = Tries(monkeypatch, tmp_path), []
+    for _ in range(2):
+        tries.messages = [*[{"done": 0, "wait": None}] * 5, {"done": 0, "error": "late"}]
+        tries.transfers.begin("results")
+        with pytest.raises(TransferError) as raised:
+            tries.transfers.run("send_files", {}, lambda: True)
+        tries.transfers.pause_after(raised.value)
+        stalls.append(tries.transfers.has_stalled)
+    assert stalls == [False, True]
+
+
 def test_a_try_that_had_nothing_to_send_does_not_cure_a_failure(monkeypatch, tmp_path):
     tries = Tries(monkeypatch, tmp_path)
     assert tries.fail_after(0, 0)

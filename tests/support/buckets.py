@@ -155,8 +155,10 @@ def settings_for(url, key=KEY, secret=SECRET):
 class Gateway(ThreadingHTTPServer):
     """Passes requests on to the server, unless `fault(method, path)` names what befalls one.
 
-    That is `refused`, `error`, `stall`, `cut`, `unanswered` or `garbled`. Like RunPod's store, it
-    cannot delete several objects at once, and like many it knows none of the newer checksums.
+    That is `refused`, `error`, `stall`, `cut`, `unanswered`, `garbled` or `late` (a proxy gives
+    up, and the store does the work once `may_go_on` is set). Like RunPod's store, it cannot delete
+    several objects at once. Like many it takes none of the newer checksums, and like some it gives
+    a range a checksum that is not the range's.
     """
 
     request_queue_size = 64
@@ -165,6 +167,7 @@ class Gateway(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.target, self.url = port, f"http{'s' * bool(pem)}://127.0.0.1:{self.server_port}"
         self.fault, self.calls, self.closed = lambda *_: None, [], threading.Event()
+        self.may_go_on = threading.Event()
         if pem:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(pem)
@@ -208,6 +211,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(
                 *{"refused": (403, "AccessDenied"), "error": (503, "SlowDown")}[fault]
             )
+        if fault == "late":
+            self._send(524, {"Content-Length": 0, "Connection": "close"}, b"")
+            return server.may_go_on.wait(60) and self._pass_on(body, "unanswered")
         if fault == "garbled" and body:
             body = bytes([body[0] ^ 1]) + body[1:]
         return self._pass_on(body, fault)
@@ -223,6 +229,8 @@ class _Handler(BaseHTTPRequestHandler):
             answer = response.read()
         if fault != "unanswered":
             passed = {k: v for k, v in response.getheaders() if k != "Transfer-Encoding"}
+            if response.status == 206 and "x-amz-checksum-mode" in self.headers:
+                passed["x-amz-checksum-crc32"] = "AAAAAA=="
             passed.setdefault("Content-Length", len(answer))
             self._send(
                 response.status, passed, answer[: len(answer) // 2 if fault == "cut" else None]

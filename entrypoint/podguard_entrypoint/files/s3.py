@@ -16,6 +16,7 @@ from s3transfer import exceptions
 from s3transfer.manager import TransferConfig, TransferManager
 
 from .answers import Access, BucketError, Object
+from .patient_client import PatientClient, status_of
 from .tree import Entry
 
 _AT_ONCE = 16
@@ -38,7 +39,10 @@ OnBytes = Callable[[int], None]
 class S3Client:
     """Every method may raise BucketError. A URL is `s3://BUCKET/KEY`, with nothing escaped."""
 
-    def __init__(self, access: Access, timeout: float) -> None:
+    def __init__(
+        self, access: Access, timeout: float, on_wait: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_wait` is called while the store is given time to write a large object."""
         style = {"addressing_style": access.addressing_style} if access.addressing_style else {}
         config = Config(
             signature_version="s3v4" if access.key else botocore.UNSIGNED,
@@ -49,10 +53,12 @@ class S3Client:
             ignore_configured_endpoint_urls=True,
             # Many stores refuse the library's own checksums. All check the MD5 that is signed.
             request_checksum_calculation="when_required",
+            # Some answer a range with the checksum of the whole object.
+            response_checksum_validation="when_required",
             s3={"payload_signing_enabled": False, **style},
         )
         with _translated():
-            self._client = botocore.session.Session(_NO_SETTINGS).create_client(
+            client = botocore.session.Session(_NO_SETTINGS).create_client(
                 "s3",
                 region_name=access.region or "us-east-1",
                 endpoint_url=access.endpoint,
@@ -62,6 +68,7 @@ class S3Client:
                 aws_session_token=access.token,
                 config=config,
             )
+        self._client = PatientClient(client, timeout, on_wait)
         for operation in ("PutObject", "UploadPart"):
             self._client.meta.events.register_last(f"before-call.s3.{operation}", _add_md5)
 
@@ -106,7 +113,7 @@ class S3Client:
                 self._call("abort_multipart_upload", url, UploadId=row["UploadId"])
 
     def upload(
-        self, files: Iterable[tuple[Entry, str]], on_bytes: OnBytes
+        self, files: Iterable[tuple[Entry, str]], on_bytes: OnBytes, in_parts_from: int = _PART
     ) -> Iterator[BucketError | OSError | None]:
         """Send each file to its URL, several at once. Yield, in order, what went wrong with it.
 
@@ -116,15 +123,20 @@ class S3Client:
 
         def start(manager: Any, file: tuple[Entry, str]) -> Any:
             entry, url = file
+            if entry.size >= in_parts_from:
+                self._client.large[_split(url)] = entry.size
             metadata = {"mtime": f"{entry.modified / 1e9:.6f}", "mode": str(entry.mode)}
             watcher = _Watcher(on_bytes, Object(url, entry.size, ""))
             return manager.upload(entry.path, *_split(url), {"Metadata": metadata}, [watcher])
 
-        for (entry, url), future in self._transfers(files, start):
+        for (entry, url), future in self._transfers(files, start, in_parts_from):
             try:
                 with _translated():
                     future.result()
-                if entry.size >= _PART and getattr(self.find(url), "size", None) != entry.size:
+                if (
+                    entry.size >= in_parts_from
+                    and getattr(self.find(url), "size", None) != entry.size
+                ):
                     raise BucketError(f"the store has not put {url} together whole")
             except (BucketError, OSError) as error:
                 yield error
@@ -135,6 +147,8 @@ class S3Client:
         """Have the store copy each URL to another, given its size. Yield what went wrong."""
 
         def start(manager: Any, each: tuple[str, str, int]) -> Any:
+            if each[2] >= _PART:
+                self._client.large[_split(each[1])] = each[2]
             source = dict(zip(("Bucket", "Key"), _split(each[0])))
             watcher = _Watcher(lambda _: None, Object(each[0], each[2], ""))
             return manager.copy(source, *_split(each[1]), subscribers=[watcher])
@@ -221,8 +235,8 @@ def _translated() -> Iterator[None]:
         yield
     except ClientError as error:
         code, text = (error.response.get("Error", {}).get(key) for key in ("Code", "Message"))
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        raise BucketError(f"{' '.join(str(text).split()).rstrip('.')} ({code})", status) from None
+        message = f"{' '.join(str(text).split()).rstrip('.')} ({code})"
+        raise BucketError(message, status_of(error)) from None
     except _FAILURES as error:
         cause = getattr(error, "last_exception", error)
         raise BucketError(" ".join(str(cause).split()).rstrip(".")) from None

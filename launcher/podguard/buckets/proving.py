@@ -6,8 +6,10 @@ import contextlib
 import hashlib
 import posixpath
 import secrets
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -15,6 +17,7 @@ from podguard_entrypoint.agent.buckets import sources
 from podguard_entrypoint.agent.buckets.orders import InputSource
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.files.answers import BucketError, Object
+from podguard_entrypoint.files.local import entry_at
 from podguard_entrypoint.files.result_store import DamagedCopyError
 
 from ..records.spec import BucketKeys, Buckets, Input
@@ -105,7 +108,7 @@ def _find(store: S3Client, path: str, url: str) -> tuple[InputSource, dict[str, 
     try:
         return single, sources.files_of(store, single)
     except BucketError as error:
-        raise refusal or error from None  # the answer to a HEAD gives no reason
+        raise refusal or error from None
 
 
 def _samples(objects: list[Object]) -> list[Object]:
@@ -116,20 +119,38 @@ def _samples(objects: list[Object]) -> list[Object]:
 
 
 def _write(store: S3Client, output: str) -> Iterator[str]:
+    """Make each kind of call that a delivery makes, and yield warnings."""
     trial, content = f"{output}/.podguard-trial-{secrets.token_hex(8)}", secrets.token_bytes(16)
+    copy = f"{trial}-copy"
     list(store.objects(f"{trial}/"))  # first, since some stores create a misspelt bucket on a write
-    store.write(trial, content)
+    store.write(copy, b"")
     try:
-        if store.read(trial) != content:
+        if _there_and_back(store, trial, content) != content:
             raise BucketError("what came back is not what was written")
+        (refusal,) = store.copy([(trial, copy, len(content))])
     finally:
         try:
+            store.delete(copy)
             store.delete(trial)
             problem = None
         except BucketError as error:
             problem = error
+    if refusal:
+        yield f"Nothing can be copied in {output}, so files are sent there twice: {refusal}."
     if problem:
         yield f"Nothing can be deleted in {output}, so every checkpoint stays there: {problem}."
+
+
+def _there_and_back(store: S3Client, url: str, content: bytes) -> bytes:
+    """Send a file in parts, as a large one goes, and fetch it again."""
+    with tempfile.TemporaryDirectory() as scratch:
+        sent, fetched = Path(scratch, "sent"), Path(scratch, "fetched")
+        sent.write_bytes(content)
+        (error,) = store.upload([(entry_at(str(sent), ""), url)], lambda _: None, in_parts_from=1)
+        if error:
+            raise BucketError(str(error), getattr(error, "status", None))
+        list(store.download([(Object(url, len(content), ""), str(fetched))], lambda _: None))
+        return fetched.read_bytes()
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ def run(task: str, path: str, access: str, timeout: float, send: Send) -> None:
     """Do a task with the arguments in a file, and send its result or what went wrong."""
     reporter = _Reporter(send)
     try:
-        tasks = _Tasks(S3Client(Access(**json.loads(access)), timeout), reporter)
+        tasks = _Tasks(S3Client(Access(**json.loads(access)), timeout, reporter.wait), reporter)
         reporter.send({"result": getattr(tasks, task)(**storage.load(path))})
     except (sources.BadNameError, BadPathError) as error:
         reporter.send({"error": str(error), "is_lasting": True})
@@ -62,6 +62,9 @@ class _Reporter:
 
     def step(self) -> None:
         self.send({"step": None})
+
+    def wait(self) -> None:
+        self.send({"wait": None})
 
 
 class _Tasks:

@@ -95,6 +95,8 @@ class Transfers:
                     last = child.last_output().strip().rpartition("\n")[2]
                     raise TransferError(f"the transfer {child.ending()}: {last}")
                 self._note(message.pop("done"), message.pop("total"), is_a_step="step" in message)
+                if "wait" in message and not self._failures:  # or tries could follow for ever
+                    self._advance()
                 if "error" in message:
                     raise TransferError(**message)
                 if "result" in message:

@@ -26,7 +26,7 @@ from . import keys
 from .ordering import Orders, transfer_in
 
 _WITHOUT_AN_ERROR = 5
-"""A store may take so many times longer to put a large file together than it may fail."""
+"""A store may be silent so many times longer than it may fail."""
 
 
 def has_failed(transfer: Transfer, timeouts: Timeouts) -> bool:
