@@ -255,9 +255,12 @@ def test_if_the_bucket_fails_the_results_come_home(cloud, bucket, fault):
 
 
 def test_a_part_that_is_damaged_on_the_way_is_sent_again(cloud, bucket):
+    def is_a_results_part(path):
+        return "partNumber" in path and ".podguard-trial" not in path
+
     cloud()
     faults = iter(["garbled", "cut", "unanswered", None, "garbled"])
-    bucket.gateway.fault = lambda _, path: next(faults, None) if "partNumber" in path else None
+    bucket.gateway.fault = lambda _, path: next(faults, None) if is_a_results_part(path) else None
     done = run_job("open('r', 'wb').write(bytes(range(256)) * 150_000)", "--output", bucket.url)
     assert bucket.results(done.report["id"]) == {"r": bytes(range(256)) * 150_000}
 
@@ -585,7 +588,12 @@ def test_parts_that_a_lost_pod_left_are_dropped(cloud, bucket):
     def unfinished():
         return client.list_multipart_uploads(Bucket="work", Prefix=bucket.prefix).get("Uploads", [])
 
-    in_the_background(lambda: eventually(unfinished) and strike(simulator, "pod-lost"))
+    in_the_background(
+        lambda: (
+            eventually(lambda: simulator.world.pods and unfinished())
+            and strike(simulator, "pod-lost")
+        )
+    )
     conclusion = supervise_here("open('r', 'wb').write(bytes(40_000_000))", "--output", bucket.url)
     assert (conclusion.outcome, unfinished()) == ("lost", [])
 
