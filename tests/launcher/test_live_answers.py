@@ -42,6 +42,7 @@ BOTH = pytest.mark.parametrize("provider", ["runpod", "vast"])
     ("provider", "kind"),
     [
         *[("runpod", kind) for kind in ("no-capacity", "declined", "forbidden-gpu")],
+        ("runpod", "unknown-gpu"),
         *[("vast", kind) for kind in ("no-capacity", "declined")],
     ],
 )
@@ -49,7 +50,7 @@ def test_after_a_refused_create_the_next_offer_is_tried(cloud, provider, kind):
     simulator = cloud(provider=provider, faults=(Fault(kind),))
     done = run_job("print('ran')")
     assert (done.returncode, done.stdout) == (0, "ran\n"), done.stderr
-    assert {400, 403} & {call.status for call in simulator.world.calls}
+    assert {400, 403, 422} & {call.status for call in simulator.world.calls}
 
 
 @pytest.mark.parametrize(
@@ -149,6 +150,12 @@ def test_what_the_job_downloads_on_vast_counts_against_the_budget(cloud, monkeyp
     downloads = f"open({str(counters)!r}, 'w').write('eth0: 200000001000' + ' 0' * 15)\n{SLEEPS}"
     assert supervise_here(downloads, "--budget", "1").outcome == "over-budget"
     assert Store().find("id").cost(0) == pytest.approx(2.09, abs=0.02)
+
+
+def test_results_that_come_home_from_vast_are_billed_at_its_price_for_uploads(cloud):
+    cloud(provider="vast", gpus=(GpuSpec(A40, 0.4, traffic_price=0, upload_price=100),))
+    done = run_job("import os; open('result', 'wb').write(os.urandom(10**7))")
+    assert done.report["attempts"][0]["traffic_usd"] == pytest.approx(1, abs=0.1)
 
 
 @BOTH

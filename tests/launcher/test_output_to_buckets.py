@@ -15,7 +15,7 @@ from podguard.plumbing.clock import Clock
 from podguard.records.store import Store
 from podguard.runs import ownership
 from podguard.runs.supervisor import supervise
-from podguard.sim.scenario import Volume
+from podguard.sim.scenario import GpuSpec, Volume
 from podguard_entrypoint.files import s3
 from podguard_entrypoint.files.answers import Access
 from podguard_entrypoint.files.bucket import BucketTree
@@ -25,6 +25,7 @@ from podguard_entrypoint.files.result_store import ResultStore
 from tests.support import ROOT, buckets, eventually, run, write
 from tests.support.plans import dry_run, plan_for, refusal
 from tests.support.rentals import (
+    A40,
     TIMEOUTS,
     attempts,
     kill_the_launcher,
@@ -144,6 +145,21 @@ def test_a_job_finishes_with_the_launcher_dead_and_its_pod_deletes_itself(cloud,
     assert attempt["billed_seconds"] == pytest.approx(only_pod(simulator).gpu_seconds, abs=2.5)
 
 
+def test_what_an_unwatched_pod_sends_to_the_bucket_counts_against_the_budget(cloud, bucket):
+    gpus = (GpuSpec(A40, 0.4, traffic_price=0, upload_price=200),)
+    simulator = cloud(provider="vast", gpus=gpus)
+    source = f"print('ready')\n{wait_for('../go')}"
+    source += "open('r', 'wb').write(os.urandom(10**7)); time.sleep(600)"
+    process, run_id = start_job(source, "--output", bucket.url, "--budget=1", "--linger=2s")
+    kill_the_launcher(process, run_id)
+    write({"../go": ""})
+    eventually(lambda: not simulator.world.living)
+    of_the_pod = json.loads(bucket.read(f"{run_id}/.podguard/report.json"))
+    assert (of_the_pod["outcome"], of_the_pod["cost_usd"] >= 2) == ("over-budget", True)
+    supervise(run_id, Clock(), TIMEOUTS)
+    assert Store().find(run_id).cost(time.time()) == pytest.approx(of_the_pod["cost_usd"], abs=0.1)
+
+
 def test_a_spot_job_that_is_outbid_unwatched_resumes_from_the_bucket(cloud, bucket):
     simulator = cloud(provider="vast")
     source = SAVES + f"print('ready')\n{wait_for('../go')}save('7'); time.sleep(600)"
@@ -239,9 +255,12 @@ def test_if_the_bucket_fails_the_results_come_home(cloud, bucket, fault):
 
 
 def test_a_part_that_is_damaged_on_the_way_is_sent_again(cloud, bucket):
+    def is_a_results_part(path):
+        return "partNumber" in path and ".podguard-trial" not in path
+
     cloud()
     faults = iter(["garbled", "cut", "unanswered", None, "garbled"])
-    bucket.gateway.fault = lambda _, path: next(faults, None) if "partNumber" in path else None
+    bucket.gateway.fault = lambda _, path: next(faults, None) if is_a_results_part(path) else None
     done = run_job("open('r', 'wb').write(bytes(range(256)) * 150_000)", "--output", bucket.url)
     assert bucket.results(done.report["id"]) == {"r": bytes(range(256)) * 150_000}
 
@@ -569,7 +588,12 @@ def test_parts_that_a_lost_pod_left_are_dropped(cloud, bucket):
     def unfinished():
         return client.list_multipart_uploads(Bucket="work", Prefix=bucket.prefix).get("Uploads", [])
 
-    in_the_background(lambda: eventually(unfinished) and strike(simulator, "pod-lost"))
+    in_the_background(
+        lambda: (
+            eventually(lambda: simulator.world.pods and unfinished())
+            and strike(simulator, "pod-lost")
+        )
+    )
     conclusion = supervise_here("open('r', 'wb').write(bytes(40_000_000))", "--output", bucket.url)
     assert (conclusion.outcome, unfinished()) == ("lost", [])
 

@@ -36,7 +36,8 @@ HOST_FAULTS = (
 )
 API_FAULTS = (
     *("create-500", "create-timeout", "create-late", "create-fails"),
-    *("no-capacity", "declined", "forbidden-gpu", "slow-log", "pod-key-refused"),
+    *("no-capacity", "declined", "forbidden-gpu", "unknown-gpu"),
+    *("slow-log", "pod-key-refused", "cloudflare"),
     *("rate-limit", "outage", "expired-key", "delete-fails", "delete-ignored", "stop-refused"),
     *("start-refused", "two-factor", "search-quota", "deprecated", "bid-left-behind"),
 )
@@ -69,6 +70,8 @@ class HostSpec:
     """The GPU that it really has, if that is not the one on offer."""
     ram_gb: float = 50
     cpus: int = 8
+    watts: float = 350
+    """Its GPUs' power limit, which Vast.ai shows. The fault `power-capped` is a hidden one."""
     reliability: float = 0.99
     """This and the next two are what Vast.ai says of it."""
     megabits: float = 900
@@ -86,6 +89,7 @@ class GpuSpec:
     stock: str = "HIGH"
     cloud: str = "secure"
     traffic_price: float = 0.004
+    upload_price: float = 0.004
     hosts: tuple[HostSpec, ...] = (HostSpec(), HostSpec(datacenter="US-TX-3"))
 
 

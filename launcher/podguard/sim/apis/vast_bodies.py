@@ -41,6 +41,7 @@ def offer_row(machine: SimulatedMachine, count: int, bidding: bool, disk: float)
         "cpu_arch": "amd64",
         "compute_cap": card["sm"] * 10,
         "gpu_ram": card["vram_gb"] * 1024 - 12,
+        "gpu_max_power": host.watts,
         "num_gpus": count,
         "cuda_max_good": float(host.cuda),
         "driver_version": host.driver if machine.number % 2 else None,  # any field may be null
@@ -52,12 +53,13 @@ def offer_row(machine: SimulatedMachine, count: int, bidding: bool, disk: float)
         "duration": host.contract_hours * 3600,
         "dlperf": card["sm"] * card["vram_gb"] ** 0.5,  # made up
         "dlperf_per_dphtotal": card["sm"] * card["vram_gb"] ** 0.5 / rent,
+        "score": card["sm"] / rent,  # made up
         "min_bid": lowest_bid,
         "dph_base": rent,
         "dph_total": rent + STORAGE_COST * disk / 720,
         "storage_cost": STORAGE_COST,
         "inet_down_cost": gpu.traffic_price,
-        "inet_up_cost": gpu.traffic_price,
+        "inet_up_cost": gpu.upload_price,
         # Many a machine in someone's home is verified too.
         "verification": "verified" if gpu.cloud == "secure" or machine.number % 2 else "unverified",
         "hosting_type": int(gpu.cloud == "secure"),
@@ -71,6 +73,7 @@ def offer_row(machine: SimulatedMachine, count: int, bidding: bool, disk: float)
 def searchable(row: dict[str, Any]) -> dict[str, Any]:
     return row | {
         "verified": row["verification"] == "verified",
+        "external": False,
         "datacenter": row["hosting_type"] == 1,
         "geolocation": row["geolocation"][-2:],
     }
@@ -104,5 +107,9 @@ def shown(pod: SimulatedPod) -> dict[str, Any]:
         "public_ipaddr": "127.0.0.1\n",
         "ports": ports or None,
         "dph_total": pod.price,
+        "start_date": pod.created,
+        "gpu_name": cards()[pod.machine.gpu.id]["nickname"],
+        "num_gpus": pod.count,
+        "image_uuid": pod.image_name,
         "extra_env": [list(pair) for pair in pod.request.get("env", {}).items()],
     }
