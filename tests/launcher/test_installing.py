@@ -162,8 +162,8 @@ setuptools.setup(name="own", version="1", py_modules=["own"])"""
 @pytest.mark.parametrize("asks_for", ["'setuptools', 'torch>=2'", "'setuptools'"])
 @pytest.mark.parametrize(("pin", "version"), [("", "2.8.0+cu128"), ("torch==2.7.1", "2.7.1+cu128")])
 def test_a_build_that_imports_torch_gets_the_jobs(ready, index, asks_for, pin, version):
-    for name in ("ninja", "psutil", "wheel"):
-        index.add(name)
+    index.folders.append(parts.part("old-setuptools"))
+    index.add("ninja")
     index.add_torch("2.7.1", "cu128", WITH_BLACKWELL)
     index.add_torch("2.9.0", "cu128", WITH_BLACKWELL)
     write({"ext/setup.py": NOTES_ITS_TORCH, "requirements.txt": f"./ext\n{pin}"})

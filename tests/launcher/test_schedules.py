@@ -301,7 +301,8 @@ def test_variables_come_from_files_that_are_not_stored(cloud):
     write({"job.py": "", "podguard.toml": 'env = { MODE = "dry" }', "../vars": "HF_TOKEN=hf_mine"})
     add = ("schedule", "add", "job", "--cron", "@daily", "--", "job.py")
     assert "--env-file" in podguard(*add, env={"PODGUARD_ENV": "HF_TOKEN=hf_mine"}).stderr
-    assert podguard(*add, "--env-file", "../vars").returncode == 0
+    done = podguard(*add, "--env-file", "../vars", "--env", "SIZE=small")
+    assert (done.returncode, "--env are stored as plain text" in done.stderr) == (0, True)
     assert not [path for path in Path("../state").glob("*.db*") if b"hf_mine" in path.read_bytes()]
 
 

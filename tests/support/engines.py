@@ -35,7 +35,7 @@ def running_engine():
 
     def connect():
         with contextlib.suppress(docker.errors.DockerException):
-            return docker.DockerClient(host, timeout=900)
+            return docker.DockerClient(host, timeout=300)
 
     try:
         client = eventually(connect)
@@ -70,16 +70,21 @@ def import_the_default_image(engine, *more, **env):
         "SHELL": "/bin/bash",
         "HOME": "/root",
         "TZ": "Etc/UTC",
-        "SIMCARD": json.dumps(described),
+        "SIMCARD": json.dumps(json.dumps(described)),
         "PYTHONPATH": "/card",
         **env,
     }
-    folders = [f"--exclude=.{path}" for path in more]
-    folders += ["-C", parts.part("default-image"), ".", "-C", CARD.parent, CARD.name]
-    folders += ["-C", "/", *(path.lstrip("/") for path in more)]
-    with subprocess.Popen(["tar", "-c", *folders], stdout=subprocess.PIPE) as tar:
-        blocks = iter(lambda: tar.stdout.read(1 << 22), b"")
-        return import_image(engine, DEFAULT_IMAGE, blocks, **variables)
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as tar:
+        tar.add(CARD, "card")
+        for path in more:
+            tar.add(path)
+    import_image(engine, DEFAULT_IMAGE, buffer.getvalue(), **variables)
+    # Importing 8 GB takes minutes, so the files are copied straight into the layer.
+    layer = engine.api.inspect_image(DEFAULT_IMAGE)["GraphDriver"]["Data"]["UpperDir"]
+    done = run("cp", "-an", f"{parts.part('default-image')}/.", layer)
+    assert os.path.exists(f"{layer}/usr/local/bin/uv"), done.stderr[:1000]
+    return DEFAULT_IMAGE
 
 
 def root_file_system(*, python=True, torch=True, more=()):

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import click
-from click.core import ParameterSource
+from click.core import ParameterSource as Source
 
 from podguard_entrypoint.errors import PodguardError, UsageError
 
@@ -63,12 +63,17 @@ def check(schedule: Schedule, store: Store) -> Plan:
     if passed_on := [name for name in request.env if "=" not in name]:
         raise UsageError(f"--env {passed_on[0]} will not be set when a slot starts; use --env-file")
     plan = launching.plan(request, store)
-    stored = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
-    if context.get_parameter_source("env") in stored:
+    if passed_on := [name for name in request.env if "=" not in name]:
+        raise UsageError(f"--env {passed_on[0]} will not be set when a slot starts; use --env-file")
+    plan = launching.plan(request, store)
+    stored = "\0".join((*schedule.arguments, schedule.settings.get("PODGUARD_ENV", "")))
+    for name in (name for name, value in plan.job.task.secrets.items() if value in stored):
         raise UsageError(
-            "a schedule would store the values of --env in plain text; put secrets in an "
-            "--env-file, and other values there or under `env` in podguard.toml"
+            f"a schedule would store the value of {name} in plain text; put it into an --env-file, "
+            "and let the job read the variable"
         )
+    if context.get_parameter_source("env") in (Source.COMMANDLINE, Source.ENVIRONMENT):
+        plan.warnings.append("The values of --env are stored as plain text; --env-file's are not.")
     plan.warnings += ["A schedule never keeps its pod, so --keep does nothing."] * bool(
         request.keep
     )
