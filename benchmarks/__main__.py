@@ -10,6 +10,7 @@ from tests.support import GUARD
 
 GROUPS = (
     "batches",
+    "choosing",
     "dependencies",
     "gate",
     "images",

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import venv
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
@@ -56,7 +57,9 @@ def in_a_new_image(install):
 
 
 def by_podguard(folder, env):
-    order = Install(arguments=["-r", "requirements.txt"], without_uv="false")
+    order = Install(
+        arguments=["-r", "requirements.txt"], uv=f"uv=={metadata.version('uv')}", without_uv="false"
+    )
     command = installing.command(str(folder / "image/bin/python"), order, str(folder))
     seconds = once(*command, env=env).seconds
     python, _ = installing.result(str(folder))

@@ -80,9 +80,6 @@ class Ending:
     """The agent could not go on, and the status says why."""
 
 
-ALL_PACKAGES = "*"
-
-
 class Install(NamedTuple):
     """Packages to install before the job's own setup runs."""
 
@@ -121,9 +118,7 @@ class Install(NamedTuple):
     companions: Sequence[str] = ()
     """The torchvision and torchaudio for that torch, wanted only where there was one before."""
     built_with_torch: Sequence[str] = ()
-    """The packages whose build imports torch, or `ALL_PACKAGES` if one has no known name."""
-    build_tools: Sequence[str] = ()
-    """What else their builds ask for."""
+    """The packages whose build is known to import torch. Others show that by failing."""
     imported: Sequence[str] = ()
     """The modules that the job may import."""
     is_optional: bool = False

@@ -17,6 +17,7 @@ from ..requirements.steps import Problem
 _TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _CLIENTS = re.compile(r"transformers|diffusers|huggingface|vllm|sglang|unsloth|peft|trl|pyannote")
 _ABOUT_A_MODEL = re.compile(r"(?i)pretrained|model|repo_id|LLM\(|pipeline\(|vllm serve")
+_LOADS = re.compile(r"^The command|(pretrained|_download|LLM|pipeline)\(")
 _NAME = re.compile(r"""(?<=["' =])[A-Za-z0-9][\w.-]+/[A-Za-z0-9][\w.-]+(?=["' ]|$)""")
 _FILE = re.compile(r"\.(py|sh|json|ya?ml|txt|csv|pth?|bin|ckpt|safetensors)$")
 _MOST_ASKED = 5
@@ -32,7 +33,11 @@ def gated(job: Job, pod_env: Mapping[str, str]) -> Iterator[Problem]:
         return
     token = next(filter(None, map(pod_env.get, _TOKENS)), "")
     hub = hub_from_home(pod_env)
-    places = dict(list(named_in(job).items())[:_MOST_ASKED])
+    named = named_in(job)
+    loaded = {name: place for name, (place, line) in named.items() if _LOADS.search(place + line)}
+    # Of several that the source only names, as in a table, the job may use any or none.
+    places = {name: place for name, (place, _) in named.items()} if len(named) == 1 else loaded
+    places = dict(list(places.items())[:_MOST_ASKED])
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda name: _is_withheld(hub, name, token), places))
     for (name, place), is_withheld in zip(places.items(), answers, strict=True):
@@ -48,16 +53,16 @@ def hub_from_home(pod_env: Mapping[str, str]) -> str:
     return pod_env.get("HF_ENDPOINT") or os.environ.get("HF_ENDPOINT") or HUB
 
 
-def named_in(job: Job) -> dict[str, str]:
-    """Return the names that look like models, each with its place."""
+def named_in(job: Job) -> dict[str, tuple[str, str]]:
+    """Return the names that look like models, each with its place and line."""
     uses_the_hub = _CLIENTS.search(" ".join([*job.needs.packages, *job.task.command]))
-    places: dict[str, str] = {}
+    places: dict[str, tuple[str, str]] = {}
     for place, line, _ in job.lines():
         for name in _NAME.findall(line):
             is_a_path = _FILE.search(name) or (job.selection.root / name.partition("/")[0]).exists()
             is_a_model = _is_known_as_gated(name) or (uses_the_hub and _ABOUT_A_MODEL.search(line))
             if is_a_model and not is_a_path:
-                places.setdefault(name, place)
+                places.setdefault(name, (place, line))
     return places
 
 

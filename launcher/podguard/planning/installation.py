@@ -10,7 +10,7 @@ from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from podguard_entrypoint.agent.protocol import ALL_PACKAGES, Install
+from podguard_entrypoint.agent.protocol import Install
 from podguard_entrypoint.facts import Build
 from podguard_entrypoint.tables import torch_builds
 
@@ -68,10 +68,8 @@ def planned(
         logins=setup.step.logins,
         keeps_torch=not resolution.python and _is_the_same(software.build, image.build),
         built_with_torch=sorted(
-            ((listed - with_wheels) & {*data.load("packages")["built_with_torch"]})
-            | {name or ALL_PACKAGES for name in setup.step.built_with_torch}
+            (listed - with_wheels) & {*data.load("packages")["built_with_torch"]}
         ),
-        build_tools=[tool for each in setup.step.built_with_torch.values() for tool in each],
         imported=sorted({each.name for each in job.code.source.imports if not each.is_local}),
         is_optional=setup.is_optional,
     )._asdict()

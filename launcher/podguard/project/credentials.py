@@ -6,9 +6,11 @@ import re
 
 from podguard_entrypoint.errors import UsageError
 
-_NEVER_FOR_SHARING = re.compile(
-    r"\.env|id_(rsa|dsa|ecdsa|ed25519)|\.(netrc|pypirc|git-credentials|ssh|aws|gnupg|kube|runpod)"
+NEVER_FOR_SHARING = frozenset(
+    {".env", ".netrc", ".pypirc", ".git-credentials", ".ssh", ".aws", ".gnupg", ".kube", ".runpod"}
+    | {"id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"}
 )
+"""A file or folder of such a name stays at home even if it has been committed."""
 _LIKELY = re.compile(
     r"(?!.*[._-](example|sample|template|dist)\b)"
     r"(\.env([._~-].*|rc)?|.+\.env|.+\.(p12|pfx|ppk)"
@@ -29,15 +31,10 @@ _HOLDS_SETTINGS = re.compile(r"\.?[^.]+|.*\.(json|ini|cfg|conf)")
 _LARGEST_LOGIN, _START = 2048, 1 << 14
 
 
-def is_never_for_sharing(name: str) -> bool:
-    """Whether a file or folder of this name stays at home even if it has been committed."""
-    return bool(_NEVER_FOR_SHARING.fullmatch(name))
-
-
 def is_named_like_one(name: str, *, is_folder: bool = False) -> bool:
     """A folder counts only if it is hidden, since a package may well be called `token`."""
     may_count = name.startswith(".") or not is_folder
-    return is_never_for_sharing(name) or bool(may_count and _LIKELY.fullmatch(name))
+    return name in NEVER_FOR_SHARING or bool(may_count and _LIKELY.fullmatch(name))
 
 
 def holds_one(path: str, name: str) -> bool:

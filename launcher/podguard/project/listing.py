@@ -95,7 +95,7 @@ def _is_ignored(folder: Path, top: Path, *start: str) -> bool:
 
 def _without_our_ignores(found: GitListing, folder: Path, top: Path) -> GitListing:
     """Let git judge by the `.podguardignore` files, as the `.gitignore`s of an empty checkout."""
-    inside = (n for names in found[:2] for n in names if n.endswith(OWN_RULES))
+    inside = [n for names in found[:2] for n in names if OWN_RULES in n]
     above = (each for each in (folder, *folder.parents) if each.is_relative_to(top))
     paths = {*(folder / name for name in inside), *(each / OWN_RULES for each in above)}
     paths = {path for path in paths if path.name == OWN_RULES and path.is_file()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import itertools
 import os
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from podguard_entrypoint.agent.places import is_environment
 from podguard_entrypoint.errors import UsageError
@@ -136,6 +138,12 @@ def select(
     return selection
 
 
+class _Child(NamedTuple):
+    name: str
+    path: str
+    status: os.stat_result
+
+
 class _Listed:
     """A repository's listing, by the names that its files have in the project."""
 
@@ -204,19 +212,18 @@ class _Walker:
             top = prefix.partition("/")[0]
             raise UsageError(f"{top} is nested deeper than the limit of {MAX_DEPTH} folders")
         files, statuses = self._selection.files, self._selection.statuses
-        before, children = len(files), _children_of(path)
-        tracked = listed.tracked if listed else ()
-        is_special = path in self._folders_with_such
-        for child in children:
-            base = child.name
-            name = prefix + base
-            is_plain = name in tracked and not (is_special or base[0] == "." or base[:3] == "id_")
-            if is_plain and child.is_file(follow_symlinks=False):  # most are, so this must be quick
-                files[name], statuses[name] = child.path, child.stat()
-            elif base not in _NOT_WORTH_A_WORD and name not in files:
-                self._selection.left_out.pop(name, None)
-                if why := self._take(child, name, listed):
-                    self._selection.left_out[name] = why
+        before, (children, found) = len(files), _statuses_in(path)
+        names = [prefix + base for base in children]
+        tracked = listed.tracked if listed and path not in self._folders_with_such else set()
+        if tracked.issuperset(names) and _are_plain(children, found):  # as most are: be quick
+            files.update(zip(names, [f"{path}/{base}" for base in children], strict=True))
+            statuses.update(zip(names, found, strict=True))
+        else:
+            for base, name, status in zip(children, names, found, strict=True):
+                if base not in _NOT_WORTH_A_WORD and name not in files:
+                    self._selection.left_out.pop(name, None)
+                    if why := self._take(_Child(base, f"{path}/{base}", status), name, listed):
+                        self._selection.left_out[name] = why
         if prefix and not children:
             files[prefix.rstrip("/")] = path
         if len(files) > before:
@@ -224,27 +231,25 @@ class _Walker:
         if len(statuses) > MAX_FILES:
             self.check_limits()
 
-    def _take(self, entry: os.DirEntry[str], name: str, listed: _Listed | None) -> Stays | None:
+    def _take(self, entry: _Child, name: str, listed: _Listed | None) -> Stays | None:
         """Add a file, link or folder, or return why it stays."""
         if entry.path in self._never:
             return self._never[entry.path]
-        if entry.is_dir(follow_symlinks=False):
+        if stat.S_ISDIR(entry.status.st_mode):
             return self._take_folder(entry, name, listed)
         is_tracked = listed is not None and name in listed.tracked
         if listed and not is_tracked and name not in listed.untracked:
             return Stays.IGNORED
-        if entry.is_symlink():
+        if stat.S_ISLNK(entry.status.st_mode):
             return self._take_link(entry, name, is_tracked=is_tracked)
-        if entry.is_file():
-            is_checked = self._checked and self._checked.get(name) == _stamp(entry.stat())
+        if stat.S_ISREG(entry.status.st_mode):
+            is_checked = self._checked and self._checked.get(name) == _stamp(entry.status)
             if not is_checked and _is_secret(entry.path, is_tracked=is_tracked):
                 return Stays.SECRET
-            self._add(name, entry.path, entry.stat())
+            self._add(name, entry.path, entry.status)
         return None
 
-    def _take_folder(
-        self, entry: os.DirEntry[str], name: str, listed: _Listed | None
-    ) -> Stays | None:
+    def _take_folder(self, entry: _Child, name: str, listed: _Listed | None) -> Stays | None:
         is_tracked = listed is not None and name in listed.with_tracked
         if not is_tracked and _is_software(entry):
             return Stays.SOFTWARE
@@ -253,7 +258,7 @@ class _Walker:
             if any(names for _, _, names in os.walk(entry.path)):
                 return Stays.IGNORED
             listed = None  # git knows no empty folders, but a job may write into one
-        if credentials.is_never_for_sharing(entry.name) or (
+        if entry.name in credentials.NEVER_FOR_SHARING or (
             not is_tracked and credentials.is_named_like_one(entry.name, is_folder=True)
         ):
             return Stays.SECRET
@@ -263,7 +268,7 @@ class _Walker:
             self._folder(entry.path, f"{name}/", listed)
         return None
 
-    def _take_link(self, entry: os.DirEntry[str], name: str, *, is_tracked: bool) -> Stays | None:
+    def _take_link(self, entry: _Child, name: str, *, is_tracked: bool) -> Stays | None:
         """Judge a link by what it leads to. One to a file outside travels as that file."""
         root, target = self._selection.root, Path(os.path.realpath(entry.path))
         is_inside = target.is_relative_to(root)
@@ -293,12 +298,28 @@ class _Walker:
                 self._selection.folders.update(_folders_of([name]))
 
 
-def _children_of(path: str) -> list[os.DirEntry[str]]:
+def _statuses_in(path: str) -> tuple[list[str], list[os.stat_result]]:
+    """Return a folder's names, and their own statuses."""
     try:
-        with os.scandir(path) as entries:
-            return list(entries)
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            names = os.listdir(folder)
+            with contextlib.suppress(FileNotFoundError):  # one has just gone
+                return names, [os.lstat(name, dir_fd=folder) for name in names]
+            found = {}
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    found[name] = os.lstat(name, dir_fd=folder)
+            return list(found), list(found.values())
+        finally:
+            os.close(folder)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _are_plain(names: list[str], statuses: list[os.stat_result]) -> bool:
+    are_files = all(map(stat.S_ISREG, {status.st_mode for status in statuses}))
+    return are_files and credentials.NEVER_FOR_SHARING.isdisjoint(names)
 
 
 def _folders_of(names: Iterable[str]) -> set[str]:
@@ -309,7 +330,7 @@ def _folders_of(names: Iterable[str]) -> set[str]:
     return found
 
 
-def _is_software(folder: os.DirEntry[str]) -> bool:
+def _is_software(folder: _Child) -> bool:
     is_a_cache = os.path.exists(f"{folder.path}/CACHEDIR.TAG")
     is_known = folder.name in load("files")["software_anywhere"]
     return is_a_cache or is_known or is_environment(folder.path)
@@ -318,7 +339,7 @@ def _is_software(folder: os.DirEntry[str]) -> bool:
 def _is_secret(path: str, *, is_tracked: bool) -> bool:
     name = os.path.basename(path)
     if is_tracked:
-        return credentials.is_never_for_sharing(name)
+        return name in credentials.NEVER_FOR_SHARING
     return credentials.is_named_like_one(name) or credentials.holds_one(path, name)
 
 

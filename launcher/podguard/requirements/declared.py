@@ -31,10 +31,8 @@ class Declared:
     extras: dict[str, list[Line]] = field(default_factory=dict)
     groups: dict[str, list[Line]] = field(default_factory=dict)
     pythons: str = ""
-    is_named_in_pyproject: bool = False
     is_package: bool = False
     """Whether its pyproject.toml says how to build it."""
-    build_requirements: list[Line] = field(default_factory=list)
     uv: dict[str, Any] = field(default_factory=dict)
     takes_version_from_git: bool = False
 
@@ -49,10 +47,8 @@ def of_folder(path: Path, shown: str = ".") -> Declared:
         name=document.text("project", "name") or document.text("tool", "poetry", "name"),
         groups={canonicalize_name(n): list(_group(document, n)) for n in _groups(document)},
         pythons=document.text("project", "requires-python"),
-        build_requirements=document.lines("build-system", "requires"),
         uv=document.table("tool", "uv") or {},
     )
-    found.is_named_in_pyproject = bool(found.name)
     can_be_built = document.table("build-system") is not None
     found.is_package = can_be_built and bool(project or is_poetry) and poetry.is_package(document)
     if is_poetry and not document.lines("project", "dependencies"):

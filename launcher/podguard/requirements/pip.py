@@ -105,10 +105,6 @@ class Reader:
         self.projects[folder] = found
         self.step.local_packages.add(canonicalize_name(found.name))
         self.step.insist_on(found.pythons)
-        tools = [line.text for line in found.build_requirements if line.name != "torch"]
-        if len(tools) < len(found.build_requirements):
-            name = canonicalize_name(found.name) if found.is_named_in_pyproject else ""
-            self.step.built_with_torch.setdefault(name, []).extend(tools)
         if found.requirements is None:
             self.step.gaps.append(f"{place} has dependencies that only its build code knows")
         self.declared(found, extras, folder)

@@ -52,11 +52,6 @@ class InstallStep:
     pythons: str = ""
     """The versions of Python that it insists on, as a specifier."""
     local_packages: set[str] = field(default_factory=set)
-    built_with_torch: dict[str, list[str]] = field(default_factory=dict)
-    """Those of them whose build asks for torch, with what else it asks for.
-
-    The name is empty if only the build would tell it to uv.
-    """
     logins: list[str] = field(default_factory=list)
     """The starts of its URLs that have one, before variables are filled in."""
     gaps: list[str] = field(default_factory=list)

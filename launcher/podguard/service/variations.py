@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +19,8 @@ MOST_JOBS = 1000
 MOST_AT_ONCE = 50
 _PLACES = {"script": "the script's name", "env": "a variable's name"}
 _BRACKETS = (("(", ")"), ("[", "]"), ("{", "}"))
+_QUOTED_OR_NOT = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^'"\\])+""", re.S)
+_SPECIAL_WITHIN = {"'": "'", '"': r'["$`\\]'}
 _OF_RESULTS = ("collect", "checkpoint_dir", "output")
 
 
@@ -56,13 +57,15 @@ def refuse_values_as_code(variations: Variations, command: Sequence[str]) -> Non
     """Refuse a value that a shell would split, expand or run. `command` is the first job's."""
     written = (*variations.start_of(tuple(command)), *variations.arguments)
     for line in command_line.shell_lines(written):
-        for name in sorted(placeholders.names_in(line, variations.values)):
-            for value in (each for each in variations.values[name] if shlex.quote(each) != each):
-                variable = re.sub(r"\W", "_", name.upper())
-                raise UsageError(
-                    f"a shell would take {value!r} of --each {name} for code; pass it with "
-                    f"--env '{variable}={{{name}}}', and write \"${variable}\" in the shell's line"
-                )
+        for part in _QUOTED_OR_NOT.findall(line):
+            special = re.compile(_SPECIAL_WITHIN.get(part[0], r"[^\w@%+=:,./-]"))
+            for name in sorted(placeholders.names_in(part, variations.values)):
+                for value in filter(special.search, variations.values[name]):
+                    variable = re.sub(r"\W", "_", name.upper())
+                    raise UsageError(
+                        f"a shell would take {value!r} of --each {name} for code; pass it with "
+                        f"--env '{variable}={{{name}}}', and write \"${variable}\" in its line"
+                    )
 
 
 def warnings_of(variations: Variations) -> Iterator[str]:

@@ -15,14 +15,13 @@ from typing import Mapping, Sequence
 from ... import storage, versions
 from ...files.local import remove_path
 from ...tables import torch_builds
-from ..protocol import ALL_PACKAGES, Install
+from ..protocol import Install
 from . import OVERLAY, broken_packages, indexes, overlay, programs, remove_overlay
+from .builds import WITH_PKG_RESOURCES, Builds
 from .overlay import Overlay, normal_name
 from .programs import InstallError, UvInThePod, say
 
 _TORCHS_LIBRARIES = re.compile(r"nvidia-|cuda-|(pytorch-)?triton")
-_BUILD_TOOLS = ("setuptools", "wheel", "packaging", "ninja", "psutil", "numpy")
-_WITH_PKG_RESOURCES = "setuptools<81"
 
 
 def main(path: str) -> int:
@@ -164,7 +163,14 @@ class _WithUv:
         """Install on the container's disk, as the volume may be slow. `.venv` leads there."""
         order, kept = self._order, self._kept_for_the_lock()
         self._uv.env["UV_PROJECT_ENVIRONMENT"] = self._folder
-        sync = ["sync", *(order.lock or ()), *(["--python", order.python] if order.python else [])]
+        sync = ["sync", *(order.lock or ())]
+        if order.python:
+            is_there = not self._uv.quietly(
+                "venv", "--no-project", "-p", order.python, self._folder
+            ).returncode
+            sync += ["--python", order.python if is_there else sys.executable]
+            if not is_there:
+                say(f"Python {order.python} cannot be had here, so the image's is tried")
         if kept:
             made = self._new_environment("--python", sys.executable)
             made.link_whole(self._in_image[name] for name in kept)
@@ -174,7 +180,7 @@ class _WithUv:
             self._uv.run(*sync, *(f"--no-install-package={name}" for name in (*kept, *replaced)))
         except InstallError as error:
             if error.lacking_module == "pkg_resources":
-                cure = f'build-constraint-dependencies = ["{_WITH_PKG_RESOURCES}"]'
+                cure = f'build-constraint-dependencies = ["{WITH_PKG_RESOURCES}"]'
                 say(f"put {cure} under [tool.uv] in pyproject.toml, and run `uv lock`")
             raise
         made = Overlay(self._folder)
@@ -217,40 +223,23 @@ class _WithUv:
         companions = [line for line in order.companions if _name_in(line) in self._in_image]
         wanted = [*order.arguments, *self._torch(made), *companions, *more]
         limits = [*self._judged(inherited), *self._earlier()]
-        with_torch = {name for name in order.built_with_torch if name not in inherited}
-        tools: list[str] = []
-        built_alone = set()
+        builds = Builds([name for name in order.built_with_torch if name not in inherited])
         while True:
-            for_builds = self._for_builds(with_torch, tools)
+            for_builds = [*builds.options, "--build-constraint", self._file(builds.constraints)]
             try:
-                if with_torch:  # uv builds them last, so against the torch that they will run with
-                    first = [] if "torch" in self._in_image and inherited else ["torch"]
-                    first += (*_BUILD_TOOLS, *order.build_tools, *tools)
-                    self._uv.run(*self._start(made), *first, *limits)
+                for alone in builds.in_isolation:
+                    self._uv.run(*self._start(made), "--no-deps", alone)
+                if builds.tools:
+                    torch = [] if "torch" in self._in_image and inherited else ["torch"]
+                    self._uv.run(*self._start(made), *torch, *builds.tools, *limits)
                 self._uv.run(*self._start(made), *wanted, *for_builds, *limits)
                 return [*wanted, *for_builds]
             except InstallError as error:
-                named = re.match(r"[\w.-]+(?===| @)", error.unbuilt)
-                unbuilt = normal_name(named[0]) if named else ALL_PACKAGES
                 if error.is_unsolvable and limits:
                     say("the planned versions do not fit this pod, so they are resolved anew")
                     limits = []
-                elif error.lacking_module == "pkg_resources" and not tools:
-                    say(f"that build needs pkg_resources, so it gets {_WITH_PKG_RESOURCES}")
-                    tools = [_WITH_PKG_RESOURCES]
-                elif error.lacking_module == "torch" and unbuilt not in with_torch:
-                    say("that build needs torch, so it gets the job's")
-                    with_torch.add(unbuilt)
-                elif ALL_PACKAGES in with_torch and named and unbuilt not in built_alone:
-                    built_alone.add(unbuilt)  # in isolation, so with the tools that it asks for
-                    self._uv.run(*self._start(made), "--no-deps", error.unbuilt)
-                else:
+                elif not builds.learn_from(error):
                     raise
-
-    def _for_builds(self, with_torch: set[str], tools: Sequence[str]) -> list[str]:
-        words = [f"--no-build-isolation-package={name}" for name in sorted(with_torch)]
-        words = ["--no-build-isolation"] if ALL_PACKAGES in with_torch else words
-        return [*words, *(["--build-constraint", self._file(tools)] if tools else [])]
 
     def _torch(self, made: Overlay) -> list[str]:
         """Return the arguments for another torch. A mirror that has it spares the links."""
@@ -261,11 +250,10 @@ class _WithUv:
     def _judged(self, inherited: overlay.Packages) -> list[str]:
         """Return the arguments that hold packages to the plan's versions.
 
-        One that the image has may stay as it is, as it would with pip. A build that asks for torch
-        gets the version that it will run with.
+        One that the image has may stay as it is, as it would with pip.
         """
-        lines, judged = [], self._order.judged
-        for name, version in judged.items():
+        lines = []
+        for name, version in self._order.judged.items():
             public = _public(version)
             there = _public(inherited[name].version) if name in inherited else None
             if name in self._order.earlier:
@@ -274,11 +262,7 @@ class _WithUv:
                 lines.append(f"{name}=={public}")
             elif there == public or versions.parse(there) != versions.parse(public):
                 lines.append(f"{name}<={max(there, public, key=versions.parse)}")
-        words = ["--constraint", self._file(lines)] if lines else []
-        torch = judged.get("torch") or ("torch" in inherited and inherited["torch"].version)
-        if torch:
-            words += ["--build-constraint", self._file([f"torch=={_public(torch)}"])]
-        return words
+        return ["--constraint", self._file(lines)] if lines else []
 
     def _earlier(self) -> list[str]:
         earlier = self._order.earlier.items()

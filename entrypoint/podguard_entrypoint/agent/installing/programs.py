@@ -21,7 +21,12 @@ class InstallError(Exception):
     def __init__(self, exit_code: int, output: str = "") -> None:
         super().__init__(exit_code)
         self.exit_code = exit_code
-        self.is_unsolvable = "No solution found" in output
+        of_a_build = re.search(r"No solution found when resolving: (.*)", output)
+        self.build_requirements: list[str] = re.findall(
+            "`(.+?)`", of_a_build[1] if of_a_build else ""
+        )
+        """What a build asks for, if that cannot be had."""
+        self.is_unsolvable = "No solution found" in output and not of_a_build
         built = re.search(r"Failed to (?:download and )?build\s+`([^`]*)`", output)
         self.unbuilt: str = built[1] if built else ""
         """The requirement whose build has failed, if uv says which."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import runpy
 import sys
@@ -29,6 +30,8 @@ def stand_in() -> None:
         import torch
     except ModuleNotFoundError:
         message = 'the simulator computes with a real PyTorch; install podguard\'s extra "sim"'
+        if (sys.platform, os.uname().machine) == ("darwin", "x86_64"):
+            message = "the simulator needs PyTorch 2.4 or later, which an Intel Mac cannot have"
         raise ModuleNotFoundError(message) from None
     finally:
         sys.path = path
