@@ -107,8 +107,8 @@ class Install(NamedTuple):
     """The versions that the plan resolved."""
     earlier: Mapping[str, str] = {}
     """The versions or commits that an earlier attempt installed."""
-    logins: Sequence[str] = ()
-    """The starts of URLs with a login, as they are written, such as `https://${TOKEN}@host/`."""
+    lines_with_urls: Sequence[str] = ()
+    """Those of the requirements files, with variables such as `${TOKEN}` not yet filled in."""
     keeps_torch: bool = False
     """Whether the image's torch is the very build that the lock file names."""
     torch: Sequence[str] = ()

@@ -34,8 +34,10 @@ def not_on_the_path(job: Job, pod_env: Mapping[str, str]) -> Iterator[Problem]:
     """Point out a package under src/ that the job imports, and that nothing installs."""
     code = job.code
     is_installed = job.unknown_installer or any(step.local_packages for step in job.steps)
-    sets_its_path = "PYTHONPATH" in " ".join([*pod_env, *job.task.command]) or any(
-        "sys.path" in line for _, line, _ in job.lines()
+    sets_its_path = (
+        "src" in pod_env.get("PYTHONPATH", "")
+        or "PYTHONPATH" in " ".join(job.task.command)
+        or any("sys.path" in line for _, line, _ in job.lines())
     )
     if is_installed or sets_its_path or str(code.entry.script).startswith("src/"):
         return

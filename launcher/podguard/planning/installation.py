@@ -65,7 +65,7 @@ def planned(
         spare_python=spare or None,
         instead_of_the_images=taken_from_the_image(job),
         judged=judged,
-        logins=setup.step.logins,
+        lines_with_urls=setup.step.lines_with_urls,
         keeps_torch=not resolution.python and _is_the_same(software.build, image.build),
         built_with_torch=sorted(
             (listed - with_wheels) & {*data.load("packages")["built_with_torch"]}

@@ -150,7 +150,8 @@ class Reader:
         line = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda m: self._env.get(m[1], m[0]), written)
         if not (constrains or re.match(r"-[rc]|--(requirement|constraint)", line)):
             self.written.append(written)
-        self.step.logins += re.findall(r"\w+://[^/@\s]+@[^/\s]+/", written)
+        if "://" in written:
+            self.step.lines_with_urls.append(written)
         if unset := re.search(r"\$\{([A-Z0-9_]+)\}", line):
             self.step.problems.append(Problem(f"{place} needs a variable; add --env {unset[1]}."))
             self.step.gaps.append(f"{place} has a variable that is not set")

@@ -52,8 +52,8 @@ class InstallStep:
     pythons: str = ""
     """The versions of Python that it insists on, as a specifier."""
     local_packages: set[str] = field(default_factory=set)
-    logins: list[str] = field(default_factory=list)
-    """The starts of its URLs that have one, before variables are filled in."""
+    lines_with_urls: list[str] = field(default_factory=list)
+    """As they are written, before variables are filled in."""
     gaps: list[str] = field(default_factory=list)
     """Why it may install more than is known here."""
     problems: list[Problem] = field(default_factory=list)

@@ -21,6 +21,8 @@ from .builds import WITH_PKG_RESOURCES, Builds
 from .overlay import Overlay, normal_name
 from .programs import InstallError, UvInThePod, say
 
+_WITH_A_LOGIN = re.compile(r"\w+://[^/@\s]+@[^/\s]+/")
+_NAMES_AN_INDEX = re.compile(r"-[if]|--((extra-)?index-url|find-links)")
 _TORCHS_LIBRARIES = re.compile(r"nvidia-|cuda-|(pytorch-)?triton")
 
 
@@ -230,7 +232,7 @@ class _WithUv:
                 for alone in builds.in_isolation:
                     self._uv.run(*self._start(made), "--no-deps", alone)
                 if builds.tools:
-                    torch = [] if "torch" in self._in_image and inherited else ["torch"]
+                    torch = [] if "torch" in inherited else self._only_torch(made)
                     self._uv.run(*self._start(made), *torch, *builds.tools, *limits)
                 self._uv.run(*self._start(made), *wanted, *for_builds, *limits)
                 return [*wanted, *for_builds]
@@ -240,6 +242,12 @@ class _WithUv:
                     limits = []
                 elif not builds.learn_from(error):
                     raise
+
+    def _only_torch(self, made: Overlay) -> list[str]:
+        """Return the arguments for the job's torch, from the indexes that its files name."""
+        options = [*filter(_NAMES_AN_INDEX.match, self._order.lines_with_urls)]
+        as_pip_does = ("--index-strategy", "unsafe-best-match")
+        return ["-r", self._file([*options, "torch"]), *as_pip_does, *self._torch(made)]
 
     def _torch(self, made: Overlay) -> list[str]:
         """Return the arguments for another torch. A mirror that has it spares the links."""
@@ -268,7 +276,7 @@ class _WithUv:
         earlier = self._order.earlier.items()
         pins = [f"{name}==={version}" for name, version in earlier if "://" not in version]
         commits = [f"{name} @ {commit}" for name, commit in earlier if "://" in commit]
-        for start in self._order.logins:
+        for start in _WITH_A_LOGIN.findall(" ".join(self._order.lines_with_urls)):
             commits = [each.replace(re.sub(r"//.*@", "//", start), start) for each in commits]
         return [
             *(["--constraint", self._file(pins)] if pins else []),

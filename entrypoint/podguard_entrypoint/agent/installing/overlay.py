@@ -87,7 +87,9 @@ class Overlay:
             folder = f"{name.replace('-', '_')}-{package.version}.dist-info"
             self._write(f"{folder}/METADATA", _with_requirements(package))
             self._write(f"{folder}/{_STAND_IN}", "")
-            listed = ("METADATA", _STAND_IN, "RECORD")
+            # A build in the environment finds setuptools' commands through these.
+            self._write(f"{folder}/entry_points.txt", package.read_text("entry_points.txt") or "")
+            listed = ("METADATA", "entry_points.txt", _STAND_IN, "RECORD")
             self._write(f"{folder}/RECORD", "".join(f"{folder}/{file},,\n" for file in listed))
 
     def drop_stand_ins(self, names: Collection[str]) -> None:
