@@ -130,7 +130,9 @@ class _WithUv:
             made = self._new_environment("--seed", "--python", version)
         except InstallError:
             return None
-        self._add_requirements(made, {}, *self._order.instead_of_the_images)
+        wanted = self._add_requirements(made, {}, *self._order.instead_of_the_images)
+        # Packages of that age often import pkg_resources without saying so.
+        self._uv.quietly(*self._start(made), *wanted, WITH_PKG_RESOURCES)
         return made
 
     def _over_the_image(self) -> Overlay:
