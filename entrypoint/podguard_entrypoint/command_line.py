@@ -17,6 +17,7 @@ _PROCESSES = re.compile(r"(?:--nproc.per.node|--num.processes|--num.gpus)[= ](\d
 _PYTHON = re.compile(r"python(\d(\.\d+t?)?)?(\.exe)?")
 _PYTHON_OPTION_WITH_A_VALUE = re.compile(r"-[bBdEiIOPqRsSuvx]*([cmWX])(.*)", re.S)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_REDIRECTS = re.compile(r"&?[<>]+[&|]?")
 _SEPARATORS = "&;|\n"
 
 
@@ -72,7 +73,9 @@ def is_assignment(word: str) -> bool:
 
 
 def python_file_among(words: Sequence[str]) -> str | None:
-    return next((word for word in words if word.endswith(".py") and "=" not in word), None)
+    """Return the first, but not one that is to be written."""
+    read = (word for before, word in zip(("", *words), words) if not re.match("--?o", before))
+    return next((word for word in read if word.endswith(".py") and "=" not in word), None)
 
 
 def shell_lines(words: Sequence[str]) -> Iterator[str]:
@@ -89,13 +92,15 @@ def simple_commands(line: str) -> Iterator[tuple[list[str], str]]:
 
     That is a separator such as `&&`, or nothing for the last.
     """
-    bare = re.sub(r"(?<=\s)[\d&]?>>?\s*(&\d|\S+)|(?m:(?:^|(?<=\s))#.*)", "", line)
-    lexer = shlex.shlex(bare.replace("\\\n", ""), posix=True, punctuation_chars=_SEPARATORS)
+    bare = re.sub(r"(?<=\s)\d(?=[<>])|(?m:(?:^|(?<=\s))#.*)", "", line).replace("\\\n", "")
+    lexer = shlex.shlex(bare, posix=True, punctuation_chars=f"{_SEPARATORS}<>")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     try:
         tokens = list(lexer)
     except ValueError:
         tokens = line.split()[:1]
+    pairs = zip(("", *tokens), tokens)
+    tokens = [word for before, word in pairs if not any(map(_REDIRECTS.fullmatch, (before, word)))]
     runs = [list(run) for _, run in itertools.groupby(tokens, _is_separator)]
     for at, words in enumerate(runs):
         if not _is_separator(words[0]):
@@ -127,9 +132,8 @@ def _of_a_shell(program: str, words: Sequence[str]) -> CommandLine:
     commands = [each for each, _ in simple_commands(operand)]
     if len(commands) == 1 and not re.search(r"[`$]", operand):
         call = _behind(os.path.basename(program), commands[0])
-        is_sure = call.is_sure and "*" not in (call.script or "")
-        return call._replace(is_sure=is_sure, reads_a_profile=reads_a_profile)
-    inner = [_behind("", each) for each in commands]
+        return _unless_expanded(call)._replace(reads_a_profile=reads_a_profile)
+    inner = [_unless_expanded(_behind("", each)) for each in commands]
     first = next((each for each in inner if each.script or each.module), CommandLine())
     return first._replace(
         program=program,
@@ -140,6 +144,12 @@ def _of_a_shell(program: str, words: Sequence[str]) -> CommandLine:
         shell_line=operand,
         reads_a_profile=reads_a_profile,
     )
+
+
+def _unless_expanded(call: CommandLine) -> CommandLine:
+    """Forget a script whose name only the shell will know."""
+    is_expanded = re.search(r"^~|[*$`]", call.script or "")
+    return call._replace(script=None, is_sure=False) if is_expanded else call
 
 
 def _shell_options(words: Sequence[str]) -> tuple[list[str], str]:
@@ -188,9 +198,16 @@ def _of_a_launcher(words: Sequence[str]) -> CommandLine:
             call = CommandLine() if name.startswith("-") else CommandLine(module=name, is_sure=True)
         elif python_file_among([word]):
             call = CommandLine(script=word, is_sure=True)
+        elif _is_a_program(word, words[at - 1] if at else ""):
+            call = parse(words[at:])
         else:
             continue
         is_sure = call.is_sure and not any(w.startswith(_OTHER_FOLDER_OR_PROGRAM) for w in words)
         told = _PROCESSES.search(" ".join(words[:at]))
         return call._replace(is_sure=is_sure, processes=int(told[1]) if told else call.processes)
     return CommandLine()
+
+
+def _is_a_program(word: str, before: str) -> bool:
+    may_be_a_value = before.startswith("-") and "=" not in before and before != "--"
+    return word[:1].isalpha() and word not in ("run", "launch") and not may_be_a_value

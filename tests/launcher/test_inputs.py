@@ -361,3 +361,13 @@ list(store.download([(store.find("{bucket.url}/a"), "down")], bool))
 print(open("down").read().strip())"""
     done = run(*python, "-c", source)
     return done.stdout or done.stderr
+
+
+def test_the_projects_files_among_an_input_are_pointed_out(cloud, bucket):
+    cloud()
+    bucket.write({"set/a.txt": "1"})
+    write({"data/.gitkeep": "", "data/a.txt": "replaced"})
+    arguments = (f"--input=data={bucket.url}/set", "--", "true")
+    assert dry_run(*arguments).warnings == []
+    write({"data/sample.txt": ""})
+    assert "data/sample.txt will lie among the files of --input" in dry_run(*arguments).warnings[0]

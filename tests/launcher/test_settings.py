@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import podguard as api
+from podguard.images.registry import Registry
+from podguard.images.source import Image
 from podguard.records.store import Store
 from podguard.sim.scenario import ImageSpec
 from tests.support import git, write
@@ -127,6 +129,20 @@ def test_a_resumed_run_gets_the_secret_from_its_variable(monkeypatch):
     assert "add --env MY_TOKEN=" in podguard("run", "--resume", run_id).stderr
 
 
+def test_a_secret_in_front_of_a_command_is_masked_and_one_among_a_batchs_values_refused(
+    monkeypatch,
+):
+    assert TOKEN not in dry_run("--", f"HF_TOKEN={TOKEN}", "true").text
+    monkeypatch.setenv("MY_TOKEN", TOKEN)
+    assert "with --env MY_TOKEN" in refusal("--each", f"k=a,{TOKEN}", "--", "echo", "{k}")
+    assert dry_run("--each", "k=shakespeare,b", "--env", "DATA_KEY={k}", "--", "true").jobs
+
+
+def test_a_count_in_the_flag_wins_over_that_of_the_settings():
+    write({"podguard.toml": "gpu-count = 2"})
+    assert [spec_for("--gpu", gpu).terms.gpu_count for gpu in ("A40:4", "A40")] == [4, 2]
+
+
 def test_a_value_that_is_no_secret_is_shown():
     plan = dry_run("--env", "MODEL=openai-community/gpt2", "--", "echo", "openai-community/gpt2")
     assert plan.command == ["echo", "openai-community/gpt2"]
@@ -142,6 +158,21 @@ def test_a_value_that_is_no_secret_is_shown():
 )
 def test_the_volume_hides_none_of_the_images_programs(cloud, path, options, mount):
     cloud(images=(ImageSpec(env=(f"PATH={path}",)),))
+    assert spec_for(*options).terms.volume_path == mount
+
+
+@pytest.mark.parametrize(
+    ("config", "step", "options", "mount"),
+    [
+        ({"WorkingDir": "/workspace/axolotl"}, "", [], "/volume"),
+        ({}, "COPY . /workspace/app # buildkit", [], "/volume"),
+        ({}, "ENV HF_HOME=/workspace/hub", [], "/workspace"),
+        ({"WorkingDir": "/workspace"}, "", ["--checkpoint-dir", "/workspace/ck"], "/workspace"),
+    ],
+)
+def test_the_volume_hides_none_of_the_images_files(monkeypatch, config, step, options, mount):
+    image = Image("sha256:0", "x86_64", config, (step,), (), 1, ())
+    monkeypatch.setattr(Registry, "image", lambda *_: image)
     assert spec_for(*options).terms.volume_path == mount
 
 

@@ -103,6 +103,13 @@ def test_podguardignore_also_hides_what_is_committed():
     assert selected() == {"a.py", "src/big", "b.md"}
 
 
+def test_podguardignore_holds_for_an_inner_checkout_and_where_git_ignores_it():
+    write({"private/a.csv": "", ".podguardignore": "private/", ".gitignore": ".*"})
+    write({"d/.podguardignore": "*.csv", "d/a.csv": "", "d/a.py": ""})
+    git("init"), git("-C", "private", "init")
+    assert selected() == {"d/a.py"}
+
+
 def test_a_folder_that_the_checkout_ignores_is_a_project_of_its_own():
     write({".gitignore": "scratch/", "scratch/a.py": "", "scratch/b": ""})
     write({"scratch/.podguardignore": "b\n.podguardignore"})
@@ -142,17 +149,17 @@ def test_an_untracked_file_that_looks_like_a_credential_stays_and_is_named(cloud
     cloud()
     login = '{"registry": {"auth": "%s"}}' % ("a1" * 16)
     write(dict.fromkeys((*LOOKALIKES, *HARMLESS), "") | {"logins.json": login})
-    assert selected() == set(HARMLESS)
+    write({"run.json": '{"new_token": "my-concept-style-v2-2024"}'})
+    assert selected() == {*HARMLESS, "run.json"}
     text = dry_run("--", "true").text
     assert [n for n in (*LOOKALIKES, "logins.json") if n.partition("/")[0] not in text] == []
 
 
-def test_what_is_committed_goes_along_unless_it_is_never_for_sharing():
-    write(
-        {"secrets.yaml": "", ".env.test": "", "tests/key.pem": KEY, ".env": "", ".aws/config": ""}
-    )
+def test_what_is_committed_goes_along_unless_it_is_sure_to_be_a_credential():
+    write({"secrets.yaml": "a: b", ".env.test": "A=1", "ca.pem": "", ".env": "", ".aws/config": ""})
+    write({"tls/a.pem": KEY, "app/.env.production": f"OPENAI_API_KEY=sk-{'a1' * 20}"})
     git("init"), git("add", ".")
-    assert selected() == {"secrets.yaml", ".env.test", "tests/key.pem"}
+    assert selected() == {"secrets.yaml", ".env.test", "ca.pem"}
 
 
 @pytest.mark.parametrize("target", ["../home/.aws/config", "../other/.env", ".env", "../key"])

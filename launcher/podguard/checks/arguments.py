@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from podguard_entrypoint import command_line
@@ -30,7 +30,20 @@ def left_at_home(job: Job, made_in_the_pod: Collection[str]) -> list[str]:
             is_for_output = is_an_option and _FOR_OUTPUT.search(option.replace("_", "-"))
             if path not in problems and not is_for_output:
                 problems[path] = _problem_with(job, path, made_in_the_pod)
-    return [*filter(None, problems.values())][:_SHOWN]
+    return [*filter(None, problems.values()), *_credentials_in_the_source(job)][:_SHOWN]
+
+
+def _credentials_in_the_source(job: Job) -> Iterator[str]:
+    """These are uploaded by no rule that the user has written, so a job may well count on them."""
+    withheld = (name for name, why in job.selection.left_out.items() if why is Stays.SECRET)
+    lines = [(place, line) for place, line, _ in job.lines() if "open(" in line or "read" in line]
+    for name in withheld:
+        quoted = re.compile(rf"""["'/]{re.escape(os.path.basename(name))}["']""")
+        if place := next((place for place, line in lines if quoted.search(line)), None):
+            yield (
+                f"{place} reads {name}, which stays at home since it looks like a credential. "
+                f"To send it, add --include {shlex.quote(name)}."
+            )
 
 
 def _problem_with(job: Job, path: str, made_in_the_pod: Collection[str]) -> str | None:

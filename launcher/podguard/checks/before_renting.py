@@ -39,7 +39,8 @@ def _problems(job: Job, image: Contents, resolution: Resolution) -> Iterator[Pro
     yield from of_packages
     yield from imports.left_at_home(job)
     yield from imports.not_on_the_path(job, pod_env)
-    if (image.is_plain or job.lock) and not (of_packages or resolution.gaps or job.task.python):
+    is_open = of_packages or resolution.gaps or job.task.python or job.command_may_install
+    if (image.is_plain or job.lock) and not is_open:
         is_over_the_image = not (resolution.python or image.lacks_torch or job.lock)
         stock = data.load("packages")["in_pytorch_images"] if is_over_the_image else ()
         own = (name for step in job.steps for name in step.local_packages)

@@ -88,11 +88,15 @@ def run(context: click.Context, /, dry_run: bool, detach: bool, as_json: bool, *
 
 def request_of(context: click.Context) -> RunRequest:
     """Return the request that a parsed `podguard run` makes."""
+    from ..planning import names
     from ..service.requests import RunRequest
 
     values = {
         name: value for name, value in context.params.items() if name not in _FOR_THE_TERMINAL
     }
+    counts_are_from = map(context.get_parameter_source, ("gpu", "gpu_count"))
+    if [each is ParameterSource.DEFAULT_MAP for each in counts_are_from] == [False, True]:
+        values["gpu_count"] = names.parse(values["gpu"])[1] or values["gpu_count"]
     return RunRequest(
         **values, arguments=context.meta[_COMMAND], settings_files=config.files_read(context)
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -51,7 +50,7 @@ def locate(folder: Path, script: str | None, workdir: str | None) -> JobLocation
 
 
 def workdir_in(folder: Path, workdir: str | None) -> str:
-    path, root = (folder / (workdir or ".")).resolve(), folder.resolve()
+    path, root = Path(os.path.realpath(folder / (workdir or "."))), folder.resolve()
     if not (path.is_dir() and path.is_relative_to(root)):
         raise UsageError(f"--workdir {workdir}: there is no such folder inside this one")
     return path.relative_to(root).as_posix()
@@ -89,8 +88,8 @@ def _for_a_command(place: JobLocation, words: Sequence[str]) -> tuple[str, ...]:
     if is_a_path or not re.search(r"[\s;&|]", first):
         return ()
     if len(words) > 1:
-        line = shlex.quote(f"{first} {shlex.join(words[1:])}")
         raise UsageError(
-            f"there is no program {first!r}; for a shell's line, write -- sh -c {line}"
+            "the command's first word is a whole line, and more words follow; write the command "
+            "without quotes, or all of it as -- sh -c 'LINE'"
         )
     return "sh", "-c"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from podguard_entrypoint.errors import UsageError
 
@@ -23,11 +24,15 @@ _LIKELY = re.compile(
     re.I,
 )
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)+[\w+/:, -]{20}")
-_LOGIN = re.compile(
-    rb"""(?i)(secret\w*|password|token|api_?key|\bauth)["']?[ \t]*[:=][ \t]*["']?"""
-    rb"""(?=[\w+/=-]*\d)(?=[\w+/=-]*[a-z])[\w+/=-]{20,}["',\s]"""
+_GUARDED = (
+    rb"""(?i)(secret\w*|passw(or)?d|token|(api|access)_?key|\bauth)["']?[ \t]*[:=][ \t]*["']?"""
 )
+_ANY_LOGIN = re.compile(_GUARDED + rb"[\w+/]")
+_RANDOM_LOGIN = re.compile(_GUARDED + rb"[\w+/=-]*?(?=[a-z\d]*\d)(?=[a-z\d]*[a-z])[a-z\d]{16}")
 _HOLDS_SETTINGS = re.compile(r"\.?[^.]+|.*\.(json|ini|cfg|conf)")
+_PART_OF_SUCH_A_NAME = re.compile(
+    r"(?i)(^|/)(\.|id_)|env|secret|cred|token|pass|key|kaggle|\.p[e1fp]"
+)
 _LARGEST_LOGIN, _START = 2048, 1 << 14
 
 
@@ -37,12 +42,27 @@ def is_named_like_one(name: str, *, is_folder: bool = False) -> bool:
     return name in NEVER_FOR_SHARING or bool(may_count and _LIKELY.fullmatch(name))
 
 
+def may_be_among(names: Iterable[str]) -> bool:
+    """Whether any of many committed files needs a closer look."""
+    return bool(_PART_OF_SUCH_A_NAME.search("/".join(names)))
+
+
+def stays_although_committed(path: str, name: str) -> bool:
+    """The user has shared it already, so a mere name is not enough, but for a few."""
+    is_suspect = is_named_like_one(name) or name.endswith((".pem", ".key"))
+    return name in NEVER_FOR_SHARING or (is_suspect and holds_one(path, name))
+
+
 def holds_one(path: str, name: str) -> bool:
-    """Whether a file has a private key, or is a short one of settings with a login."""
+    """Whether a file has a private key, or is one of settings with a login."""
     try:
         with open(path, "rb", buffering=0) as file:
             start = file.read(_START)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if _PRIVATE_KEY.search(start):
+        return True
+    if is_named_like_one(name):
+        return bool(_ANY_LOGIN.search(start))
     may_be_a_login = len(start) <= _LARGEST_LOGIN and _HOLDS_SETTINGS.fullmatch(name)
-    return bool(_PRIVATE_KEY.search(start) or (may_be_a_login and _LOGIN.search(start + b"\n")))
+    return bool(may_be_a_login and _RANDOM_LOGIN.search(start))

@@ -39,6 +39,8 @@ class JobOptions:
     workdir: str | None = None
     include: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
+    varied_variables: Collection[str] = ()
+    """Those of `env` that differ between the jobs of a batch."""
     env_files: tuple[str, ...] = ()
     setup: str | None = None
     after_setup: str | None = None
@@ -94,6 +96,11 @@ class Job:
     @property
     def setup_makes_files(self) -> bool:
         return any(script.makes_files for script in self.scripts)
+
+    @property
+    def command_may_install(self) -> bool:
+        call = command_line.parse(self.task.command)
+        return call.program == "uv" or "install" in (call.shell_line or "")
 
     def setup_may_make(self, path: str) -> bool:
         return bool(self.unknown_installer) or os.path.basename(path) in (self.task.setup or "")
@@ -170,7 +177,7 @@ def assemble(
         smoke=options.smoke,
         resume_args=options.resume_args,
         workdir=workdir,
-        secrets=secrets.among(env, options.env, root),
+        secrets=_secrets_of(options, env, call, root),
         runs_images_torch=call.program in ("python", "python3", "torchrun")
         and not call.variables
         and needs.torch
@@ -179,6 +186,14 @@ def assemble(
     )
     others = tuple(dict.fromkeys((*start, *each) for each in options.other_arguments))
     return Job(task, selection, code, chosen, scripts, needs, tuple(warnings), own, others, unread)
+
+
+def _secrets_of(
+    options: JobOptions, env: Mapping[str, str], call: CommandLine, root: Path
+) -> dict[str, str]:
+    in_front = dict(word.partition("=")[::2] for word in call.variables)
+    fixed = {name: value for name, value in env.items() if name not in options.varied_variables}
+    return secrets.among(fixed | in_front, [*options.env, *call.variables], root)
 
 
 def _among(names: Collection[str], root: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.tree import folders_of
 
 from ..plumbing import text
 
@@ -41,7 +42,7 @@ def listing_of(folder: Path, project: Path) -> GitListing:
     if top:
         try:
             if (found := _asked(folder, top)) is not None:
-                return _without_our_ignores(found, folder, outermost)
+                return _without_our_ignores(found, folder, project, outermost)
         except _GitError as error:
             problem = str(error)
     with _empty_repository() as scratch:
@@ -51,7 +52,7 @@ def listing_of(folder: Path, project: Path) -> GitListing:
             found = found or _asked(folder, folder, scratch) or GitListing(set(), set())
         except _GitError as error:
             raise UsageError(f"git cannot list {folder}: {error}") from None
-    return _without_our_ignores(found._replace(problem=problem), folder, outermost)
+    return _without_our_ignores(found._replace(problem=problem), folder, project, outermost)
 
 
 def top_of_the_checkout(folder: Path) -> Path | None:
@@ -93,12 +94,11 @@ def _is_ignored(folder: Path, top: Path, *start: str) -> bool:
     return top != folder and bool(_git(top, *start, "check-ignore", "-z", "--stdin", given=name))
 
 
-def _without_our_ignores(found: GitListing, folder: Path, top: Path) -> GitListing:
+def _without_our_ignores(found: GitListing, folder: Path, project: Path, top: Path) -> GitListing:
     """Let git judge by the `.podguardignore` files, as the `.gitignore`s of an empty checkout."""
-    inside = [n for names in found[:2] for n in names if OWN_RULES in n]
+    inside = (folder / name for name in folders_of([*found.tracked, *found.untracked]))
     above = (each for each in (folder, *folder.parents) if each.is_relative_to(top))
-    paths = {*(folder / name for name in inside), *(each / OWN_RULES for each in above)}
-    paths = {path for path in paths if path.name == OWN_RULES and path.is_file()}
+    paths = [path for each in (*inside, *above) if os.path.isfile(path := each / OWN_RULES)]
     if not paths:
         return found
     with _empty_repository() as scratch:
@@ -109,7 +109,7 @@ def _without_our_ignores(found: GitListing, folder: Path, top: Path) -> GitListi
         ask = ("-c", f"core.excludesFile={os.devnull}", "check-ignore", "-z", "--stdin")
         names = "\0".join(f"./{name}" for names in found[:2] for name in names)
         if _is_ignored(here, scratch):
-            return found
+            return found if folder == project else GitListing(set(), set())
         hidden = {name[2:] for name in _git(here, *ask, given=names)}
     return found._replace(tracked=found.tracked - hidden, untracked=found.untracked - hidden)
 

@@ -9,7 +9,7 @@ import os
 import posixpath
 import stat
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -19,6 +19,7 @@ from typing import NamedTuple
 from podguard_entrypoint.agent.places import is_environment
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.facts import NOTHING
+from podguard_entrypoint.files.tree import folders_of
 from podguard_entrypoint.tables import load
 
 from ..plumbing.text import MAX_DEPTH
@@ -151,7 +152,7 @@ class _Listed:
         self.tracked, self.untracked = (
             {prefix + name for name in names} if prefix else names for names in listing[:2]
         )
-        self.with_tracked, self.with_untracked = map(_folders_of, (self.tracked, self.untracked))
+        self.with_tracked, self.with_untracked = map(folders_of, (self.tracked, self.untracked))
 
 
 class _Walker:
@@ -185,6 +186,9 @@ class _Walker:
         for path in (Path(os.path.normpath(here / match)) for match in matches):
             inside = path.is_relative_to(selection.root)
             name = path.relative_to(selection.root).as_posix() if inside else path.name
+            is_in_the_way = selection.files.get(name, str(path)) != str(path)
+            if is_in_the_way and not inside:
+                raise UsageError(f"--include {pattern}: the project has a {name} too; rename one")
             selection.links.pop(name, None)
             selection.left_out.pop(name, None)
             if path.is_dir():
@@ -227,7 +231,7 @@ class _Walker:
         if prefix and not children:
             files[prefix.rstrip("/")] = path
         if len(files) > before:
-            self._selection.folders.update(_folders_of([prefix if children else prefix[:-1]]))
+            self._selection.folders.update(folders_of([prefix if children else prefix[:-1]]))
         if len(statuses) > MAX_FILES:
             self.check_limits()
 
@@ -284,7 +288,7 @@ class _Walker:
             return Stays.SECRET
         if is_inside:
             self._selection.links[name] = os.path.relpath(target, (root / name).parent)
-            self._selection.folders.update(_folders_of([name]))
+            self._selection.folders.update(folders_of([name]))
         elif target.is_file():
             self._add(name, entry.path, target.stat())
         else:
@@ -295,7 +299,7 @@ class _Walker:
         if stat.S_ISREG(status.st_mode):
             self._selection.files[name], self._selection.statuses[name] = path, status
             if posixpath.dirname(name) not in self._selection.folders:
-                self._selection.folders.update(_folders_of([name]))
+                self._selection.folders.update(folders_of([name]))
 
 
 def _statuses_in(path: str) -> tuple[list[str], list[os.stat_result]]:
@@ -319,15 +323,7 @@ def _statuses_in(path: str) -> tuple[list[str], list[os.stat_result]]:
 
 def _are_plain(names: list[str], statuses: list[os.stat_result]) -> bool:
     are_files = all(map(stat.S_ISREG, {status.st_mode for status in statuses}))
-    return are_files and credentials.NEVER_FOR_SHARING.isdisjoint(names)
-
-
-def _folders_of(names: Iterable[str]) -> set[str]:
-    found, above = set(), {name.rpartition("/")[0] for name in names} - {""}
-    while above:
-        found |= above
-        above = {name.rpartition("/")[0] for name in above} - found - {""}
-    return found
+    return are_files and not credentials.may_be_among(names)
 
 
 def _is_software(folder: _Child) -> bool:
@@ -339,7 +335,7 @@ def _is_software(folder: _Child) -> bool:
 def _is_secret(path: str, *, is_tracked: bool) -> bool:
     name = os.path.basename(path)
     if is_tracked:
-        return name in credentials.NEVER_FOR_SHARING
+        return credentials.stays_although_committed(path, name)
     return credentials.is_named_like_one(name) or credentials.holds_one(path, name)
 
 

@@ -30,7 +30,7 @@ def among(env: Mapping[str, str], assignments: Iterable[str], root: Path) -> dic
     typed = {each.partition("=")[0] for each in assignments if "=" in each}
 
     def is_one(name: str, value: str) -> bool:
-        if os.path.exists(root / value) or value.lower() in ("true", "false"):
+        if os.path.exists(root / value) or re.fullmatch(r"(?i)true|false|[\d.]*", value):
             return False
         if is_a_secrets_name(name) or _WITH_A_LOGIN.search(value):
             return len(value) >= _SHORTEST_WITH_SUCH_A_NAME

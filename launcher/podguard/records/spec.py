@@ -15,6 +15,7 @@ from ..providers.registration import Endpoint
 
 ANY_GPU_VRAM_GB = 16
 ANY_GPU_PRICE = 2.0
+USUAL_TIMEOUT = 86400.0
 NO_TIMEOUT = 3650 * 86400.0
 """Stands for none, where the budget is the limit."""
 _FILES_A_SECOND = 20
@@ -198,7 +199,7 @@ class Limits:
     """In dollars and seconds."""
 
     budget: float | None = None
-    timeout: float = 24 * 3600
+    timeout: float = USUAL_TIMEOUT
     boot_timeout: float = 1800
     linger: float = 600
     keep_on_failure: float = 0
@@ -215,7 +216,7 @@ class Limits:
     @property
     def planned_time(self) -> float:
         """For how long a host and a key should last. What a budget buys is not known yet."""
-        return self.timeout if self.has_a_timeout else Limits.timeout
+        return self.timeout if self.has_a_timeout else USUAL_TIMEOUT
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,15 @@ from ..project.selection import Stays
 from ..providers.base import DEFAULT_VOLUME_PATH, Terms
 from ..records import secrets
 from ..records.batch import Variations
-from ..records.spec import NO_TIMEOUT, GpuFilter, Input, Invocation, Limits, ResultOptions
+from ..records.spec import (
+    NO_TIMEOUT,
+    USUAL_TIMEOUT,
+    GpuFilter,
+    Input,
+    Invocation,
+    Limits,
+    ResultOptions,
+)
 from . import pod_paths, variations
 
 if TYPE_CHECKING:
@@ -162,6 +170,7 @@ class RunRequest(MarketRequest):
         job = assemble(options, _never_uploaded(Path(results.folder)), checked_in)
         if varied:
             variations.refuse_values_as_code(varied, job.task.command)
+            variations.refuse_secrets(varied, job.task.secrets)
         script, checkpoint = job.code.script, results.checkpoint_dir
         if script and checkpoint and is_within(script, checkpoint):
             raise UsageError(f"--checkpoint-dir {self.checkpoint_dir} holds the job's own script")
@@ -277,6 +286,7 @@ class RunRequest(MarketRequest):
             workdir=self.workdir,
             include=self.include,
             env=tuple(fill(text, first) for text in self.env),
+            varied_variables=varied.variables if varied else (),
             env_files=self.env_file,
             setup=self.setup,
             after_setup=self.after_setup,
@@ -299,7 +309,7 @@ class RunRequest(MarketRequest):
     def _limits(self) -> Limits:
         return Limits(
             budget=self.budget,
-            timeout=self.timeout or (NO_TIMEOUT if self.budget else Limits.timeout),
+            timeout=self.timeout or (NO_TIMEOUT if self.budget else USUAL_TIMEOUT),
             boot_timeout=self.boot_timeout,
             linger=self.linger,
             keep_on_failure=self.keep_on_failure or 0,

@@ -68,6 +68,15 @@ def refuse_values_as_code(variations: Variations, command: Sequence[str]) -> Non
                     )
 
 
+def refuse_secrets(variations: Variations, secrets: Mapping[str, str]) -> None:
+    for name, values in variations.values.items():
+        for variable in (each for each in secrets if secrets[each] in "\0".join(values)):
+            raise UsageError(
+                f"--each {name} holds the value of {variable}, and a batch shows and stores its "
+                f"values; pass it with --env {variable}"
+            )
+
+
 def warnings_of(variations: Variations) -> Iterator[str]:
     """Point out what is allowed, but would waste a whole batch if it is a slip."""
     values = variations.values
