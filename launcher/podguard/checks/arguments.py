@@ -33,6 +33,16 @@ def left_at_home(job: Job, made_in_the_pod: Collection[str]) -> list[str]:
     return [*filter(None, problems.values()), *_credentials_in_the_source(job)][:_SHOWN]
 
 
+def limits_after_the_dashes(
+    job: Job, budget: float | None, max_price: float | None
+) -> Iterator[str]:
+    source = "\n".join(job.code.source.texts.values())
+    given = {word.partition("=")[0] for word in job.task.command}
+    for option, value in (("--budget", budget), ("--max-price", max_price)):
+        if option in given and value is None and option not in source:
+            yield f"{option} stands after --, so the job gets it and nothing is limited."
+
+
 def _credentials_in_the_source(job: Job) -> Iterator[str]:
     """These are uploaded by no rule that the user has written, so a job may well count on them."""
     withheld = (name for name, why in job.selection.left_out.items() if why is Stays.SECRET)

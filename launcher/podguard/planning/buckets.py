@@ -15,7 +15,7 @@ from .. import providers
 from ..plumbing.transport import is_loopback
 from ..project.job import Job
 from ..providers.registration import Endpoint
-from ..records.spec import BucketKeys, Buckets
+from ..records.spec import BucketKeys, Buckets, Input
 
 
 def fitted(
@@ -35,6 +35,18 @@ def fitted(
     setup = job.task.setup or ""
     may_read = job.unknown_installer or "*" in setup or any(top in setup for top in tops)
     return replace(buckets, setup_needs_inputs=bool(files and setup and may_read))
+
+
+def mixed_into_inputs(inputs: Sequence[Input], job: Job) -> Iterator[str]:
+    for each in (each for each in inputs if each.is_folder and each.path not in (".", "./")):
+        start = f"{each.path.rstrip('/')}/"
+        own = sorted(n for n in job.selection.statuses if n.startswith(start) and "/." not in n)
+        if own:
+            more = f" and {len(own) - 1} more" if own[1:] else ""
+            yield (
+                f"The project's {own[0]}{more} will lie among the files of --input {each.path}. "
+                f"To have the input alone, put /{start} into .podguardignore."
+            )
 
 
 def refuse_out_of_reach(keys: BucketKeys, endpoints: Sequence[Endpoint]) -> None:

@@ -66,7 +66,7 @@ def planned(
         instead_of_the_images=taken_from_the_image(job),
         judged=judged,
         lines_with_urls=setup.step.lines_with_urls,
-        keeps_torch=not resolution.python and _is_the_same(software.build, image.build),
+        keeps_torch=_is_the_same(software.build, image.build),
         built_with_torch=sorted(
             (listed - with_wheels) & {*data.load("packages")["built_with_torch"]}
         ),

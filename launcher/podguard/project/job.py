@@ -20,7 +20,7 @@ from ..records import secrets
 from ..records.spec import Task
 from ..requirements import shell
 from ..requirements.steps import InstallStep
-from . import commands, git_version, notebooks, setup, variables
+from . import commands, git_version, notebooks, setup, unused_files, variables
 from .code import Code, read_code
 from .selection import Selection, Stays, select
 from .setup import Lock, Setup
@@ -164,8 +164,8 @@ def assemble(
         warnings += chosen.notes
         chosen = chosen if chosen.command else None
     elif not own and options.setup is None:
-        warnings += filter(None, [setup.ignored_file(selection, workdir)])
-        unread = setup.unread_files(selection, workdir)
+        warnings += filter(None, [unused_files.ignored(selection, workdir)])
+        unread = unused_files.unread(selection, workdir)
     if keys.is_among(selection.generated.values()):
         raise UsageError("a file that is needed holds your account key, which must not enter a pod")
     task = Task(

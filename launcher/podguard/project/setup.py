@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -24,10 +23,6 @@ from .selection import Selection
 _GENERATED = ".podguard-requirements.txt"
 _GENERATED_CONSTRAINTS = ".podguard-constraints.txt"
 _GENERATED_COMMITS = ".podguard-commits.txt"
-_NOT_READ = (
-    *("pixi.toml", "Pipfile", "conda-lock.yml", "requirements*.txt", "requirements/*.txt"),
-    *("Dockerfile", "setup.sh", "install.sh", "environment*.y*ml"),
-)
 
 
 @dataclass(frozen=True)
@@ -70,34 +65,6 @@ def with_packages(setup: Setup | None, names: Sequence[str], place: str) -> Setu
         arguments=(*setup.arguments, *names),
         without_the_project=None if alone is None else (*alone, *names),
         is_optional=False,
-    )
-
-
-def ignored_file(selection: Selection, workdir: str) -> str | None:
-    """Return a warning if a dependency file would be installed, but stays at home."""
-    for name in ("requirements.txt", "pyproject.toml", "environment.yml"):
-        name = posixpath.normpath(f"{workdir}/{name}")
-        if (selection.root / name).is_file() and not selection.has(name):
-            return f"{name} is ignored, so it is not installed. Add --include {name}."
-    return None
-
-
-def unread_files(selection: Selection, workdir: str) -> str | None:
-    """Return a warning if the project says what it needs, in files that are not read."""
-    patterns = (f"{'*/' * depth}{pattern}" for depth in range(3) for pattern in _NOT_READ)
-    found = (
-        str(p.relative_to(selection.root)) for each in patterns for p in selection.root.glob(each)
-    )
-    if not (unread := list(dict.fromkeys(filter(selection.has_file, found)))[:3]):
-        return None
-    first = shlex.quote(os.path.relpath(unread[0], workdir))
-    cures = {".sh": f"--setup 'bash {first}'", ".txt": f"--setup 'pip install -r {first}'"}
-    cure = cures.get(PurePosixPath(unread[0]).suffix, "--setup to install what the job needs")
-    if unread[0].endswith("Dockerfile"):
-        cure = f"--image with an image built from it, or {cure}"
-    return (
-        f"Nothing is installed: podguard does not read {', '.join(unread)} by itself. Use {cure}; "
-        "--setup '' says that the job needs nothing."
     )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from podguard_entrypoint.errors import UsageError
+
 from .documents import Document
 from .steps import Line
 
@@ -51,6 +53,8 @@ def pins_in(name: str, path: Path) -> Iterator[Line]:
             commit = source.get("resolved_reference")
             yield Line(f"{package} @ git+{source.get('url')}@{commit}{inside}", name)
         elif source.get("type", "legacy") == "legacy" and not row.keys() & {"git", "path", "url"}:
+            if not Line(f"{package}=={row.get('version', '')}", name).name:
+                raise UsageError(f"{name}: {package} has no valid version; write the lock anew")
             if "url" in source:
                 yield Line(f"--extra-index-url {source['url']}", name)
             if counts[package] == 1:

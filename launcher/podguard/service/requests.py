@@ -6,7 +6,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,11 +17,12 @@ from podguard_entrypoint.files.tree import is_within
 
 from .. import data, providers
 from ..buckets import urls
+from ..checks import arguments
 from ..planning import buckets, names
 from ..planning.plan import PlanInput
 from ..plumbing import home
 from ..project import commands, notebooks
-from ..project.job import Job, JobOptions, assemble
+from ..project.job import JobOptions, assemble
 from ..project.placeholders import Each, fill
 from ..project.selection import Stays
 from ..providers.base import DEFAULT_VOLUME_PATH, Terms
@@ -31,7 +32,6 @@ from ..records.spec import (
     NO_TIMEOUT,
     USUAL_TIMEOUT,
     GpuFilter,
-    Input,
     Invocation,
     Limits,
     ResultOptions,
@@ -200,8 +200,8 @@ class RunRequest(MarketRequest):
             warnings=[
                 *(proven.warnings if proven else ()),
                 *(variations.warnings_of(varied) if varied else ()),
-                *_mixed_into_inputs(proven.buckets.inputs if proven else (), job),
-                *self._limits_meant_for_us(job),
+                *buckets.mixed_into_inputs(proven.buckets.inputs if proven else (), job),
+                *arguments.limits_after_the_dashes(job, self.budget, self.max_price),
                 *["--parallel does nothing without --each."] * bool(self.parallel and not varied),
             ],
             variations=varied,
@@ -235,13 +235,6 @@ class RunRequest(MarketRequest):
 
     def _in_the_project(self, path: str) -> str:
         return pod_paths.in_the_project(path, self.folder, self._workdir)
-
-    def _limits_meant_for_us(self, job: Job) -> Iterator[str]:
-        source = "\n".join(job.code.source.texts.values())
-        given = {word.partition("=")[0] for word in self.arguments}
-        for option, value in (("--budget", self.budget), ("--max-price", self.max_price)):
-            if option in given and value is None and option not in source:
-                yield f"{option} stands after --, so the job gets it and nothing is limited."
 
     def _variations(self) -> Variations | None:
         if not self.each:
@@ -331,18 +324,6 @@ def _never_uploaded(results: Path) -> dict[Path, Stays]:
     names = os.listdir(results) if results.is_dir() else ()
     of_runs = (results / name for name in names if (home.home() / "runs" / name).is_dir())
     return {home.home(): Stays.SECRET, **dict.fromkeys(of_runs, Stays.RESULTS)}
-
-
-def _mixed_into_inputs(inputs: Sequence[Input], job: Job) -> Iterator[str]:
-    for each in (each for each in inputs if each.is_folder and each.path not in (".", "./")):
-        start = f"{each.path.rstrip('/')}/"
-        own = sorted(n for n in job.selection.statuses if n.startswith(start) and "/." not in n)
-        if own:
-            more = f" and {len(own) - 1} more" if own[1:] else ""
-            yield (
-                f"The project's {own[0]}{more} will lie among the files of --input {each.path}. "
-                f"To have the input alone, put /{start} into .podguardignore."
-            )
 
 
 def _refuse_urls(option: str, value: str | tuple[str, ...] | None) -> None:

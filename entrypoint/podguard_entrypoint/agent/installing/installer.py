@@ -165,20 +165,21 @@ class _WithUv:
 
     def _from_the_lock(self) -> Overlay:
         """Install on the container's disk, as the volume may be slow. `.venv` leads there."""
-        order, kept = self._order, self._kept_for_the_lock()
+        order, python = self._order, self._order.python
         self._uv.env["UV_PROJECT_ENVIRONMENT"] = self._folder
-        sync = ["sync", *(order.lock or ())]
-        if order.python:
-            is_there = not self._uv.quietly(
-                "venv", "--no-project", "-p", order.python, self._folder
-            ).returncode
-            sync += ["--python", order.python if is_there else sys.executable]
-            if not is_there:
-                say(f"Python {order.python} cannot be had here, so the image's is tried")
+        if (
+            python
+            and self._uv.quietly("venv", "--no-project", "-p", python, self._folder).returncode
+        ):
+            say(f"Python {python} cannot be had here, so the image's is tried")
+            python = sys.executable
+        kept = self._kept_for_the_lock() if python in (None, sys.executable) else []
         if kept:
             made = self._new_environment("--python", sys.executable)
             made.link_whole(self._in_image[name] for name in kept)
-            sync += ["--inexact", "--python", sys.executable]
+            python = sys.executable
+        sync = ["sync", *(order.lock or ()), *(["--python", python] if python else [])]
+        sync += ["--inexact"] if kept else []
         replaced = [n for n in order.judged if n in torch_builds.FAMILY] if order.torch else []
         try:
             self._uv.run(*sync, *(f"--no-install-package={name}" for name in (*kept, *replaced)))
@@ -199,12 +200,12 @@ class _WithUv:
         return made
 
     def _kept_for_the_lock(self) -> list[str]:
-        """Return the image's torch and its libraries, if they are what the lock file names."""
+        """Return those of the image's torch, its family and its libraries that the lock names."""
         judged = self._order.judged
         same = [
             name
             for name, package in self._in_image.items()
-            if (name == "torch" or _TORCHS_LIBRARIES.match(name))
+            if (name in torch_builds.FAMILY or _TORCHS_LIBRARIES.match(name))
             and _public(package.version) == _public(judged.get(name, ""))
         ]
         return same if self._order.keeps_torch and "torch" in same else []
