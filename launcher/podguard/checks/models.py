@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from podguard_entrypoint.probes.download_rate import HUB
+from podguard_entrypoint.probes.sources import Chance
 
 from .. import data
 from ..plumbing import cache, transport
@@ -33,7 +34,7 @@ def gated(job: Job, pod_env: Mapping[str, str]) -> Iterator[Problem]:
         return
     token = next(filter(None, map(pod_env.get, _TOKENS)), "")
     hub = hub_from_home(pod_env)
-    named = named_in(job)
+    named = named_in(job, Chance.LIKELY)
     loaded = {name: place for name, (place, line) in named.items() if _LOADS.search(place + line)}
     # Of several that the source only names, as in a table, the job may use any or none.
     places = {name: place for name, (place, _) in named.items()} if len(named) == 1 else loaded
@@ -53,11 +54,11 @@ def hub_from_home(pod_env: Mapping[str, str]) -> str:
     return pod_env.get("HF_ENDPOINT") or os.environ.get("HF_ENDPOINT") or HUB
 
 
-def named_in(job: Job) -> dict[str, tuple[str, str]]:
+def named_in(job: Job, at_least: Chance) -> dict[str, tuple[str, str]]:
     """Return the names that look like models, each with its place and line."""
     uses_the_hub = _CLIENTS.search(" ".join([*job.needs.packages, *job.task.command]))
     places: dict[str, tuple[str, str]] = {}
-    for place, line, _ in job.lines():
+    for place, line, _ in job.lines(at_least):
         for name in _NAME.findall(line):
             is_a_path = _FILE.search(name) or (job.selection.root / name.partition("/")[0]).exists()
             is_a_model = _is_known_as_gated(name) or (uses_the_hub and _ABOUT_A_MODEL.search(line))

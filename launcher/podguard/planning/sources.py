@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from podguard_entrypoint.probes.download_rate import DownloadSource, index_in
+from podguard_entrypoint.probes.sources import Chance
 
 from ..checks import models
 from ..project.job import Job
@@ -58,8 +59,10 @@ def _has_no_index(job: Job) -> bool:
 
 
 def _repositories(job: Job) -> Iterator[DownloadSource]:
-    yield from (DownloadSource("model", names=[name]) for name in models.named_in(job))
-    for _, line, _ in job.lines():
+    yield from (
+        DownloadSource("model", names=[name]) for name in models.named_in(job, Chance.MAYBE)
+    )
+    for _, line, _ in job.lines(Chance.MAYBE):
         for function, name in _FROM_THE_HUB.findall(line):
             is_data = function == "load_dataset"
             is_local = (job.selection.root / name.partition("/")[0]).exists()
