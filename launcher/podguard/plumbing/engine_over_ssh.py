@@ -21,7 +21,7 @@ class Relay(socketserver.ThreadingUnixStreamServer):
         self.address = f"unix://{self._folder.name}/engine"
         path = urlsplit(url).path.rstrip("/")
         host = ["--host", f"unix://{path}"] if path else []
-        self.command = [*_ssh(url), shlex.join(["docker", *host, "system", "dial-stdio"])]
+        self.command = [*_ssh(url), f"docker {shlex.join([*host, 'system', 'dial-stdio'])}"]
         self.complaint = ""
         """Why the latest `ssh` failed, if it did."""
         super().__init__(self.address.removeprefix("unix://"), _Connection)

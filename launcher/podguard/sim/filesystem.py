@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import platform
 import shlex
@@ -144,4 +145,6 @@ def _claim_its_family(image: ImageSpec, packages: Path) -> None:
             folder.mkdir(exist_ok=True)
             fields = f"Name: {name}\nVersion: {version}\nRequires-Dist: torch=={torch}\n"
             (folder / "METADATA").write_text(f"Metadata-Version: 2.1\n{fields}")
+            if not importlib.util.find_spec(name):
+                (folder / "hollow").touch()
             (folder / "RECORD").write_text(f"{folder.name}/METADATA,,\n{folder.name}/RECORD,,\n")

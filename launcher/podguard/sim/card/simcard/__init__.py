@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PATCHES = {"ctypes": "driver", "socket": "network", "subprocess": "children", "torch": "pytorch"}
-_PATCHES["ssl"] = "network"
+_PATCHES.update({"ssl": "network", "importlib.metadata": "claims"})
 _PATCHES.update(
     dict.fromkeys(
         ("jax", "tensorflow", "onnxruntime", "ctranslate2", "cupy", "xformers.ops", "flash_attn"),
