@@ -150,6 +150,10 @@ def search(
     return found
 
 
+def is_of_the_system(path: str) -> bool:
+    return bool(re.match(f"({'|'.join(load('files')['system'])})(/|$)", path))
+
+
 def is_environment(folder: str, names: Iterable[str] | None = None) -> bool:
     """Whether a folder holds only installed packages. After `python -m venv .` it has more."""
     names = _children_of(folder, must_be_read=False) if names is None else names

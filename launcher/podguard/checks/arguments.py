@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from podguard_entrypoint import command_line
+from podguard_entrypoint.agent.places import is_of_the_system
 from podguard_entrypoint.files.tree import is_within
-from podguard_entrypoint.tables import load
 
 from ..project.job import Job
 from ..project.selection import Stays
@@ -60,16 +60,15 @@ def _problem_with(job: Job, path: str, made_in_the_pod: Collection[str]) -> str 
     selection = job.selection
     here = os.path.normpath(os.path.join(selection.root, job.task.workdir, path))
     name = os.path.relpath(here, selection.root)
-    if not (path and os.path.exists(here)) or name == job.code.script:
+    if not (path and os.path.exists(here)) or name == job.code.script or job.setup_may_make(path):
         return None
     if any(is_within(name, each) or is_within(here, each) for each in made_in_the_pod):
         return None
     is_inside = is_within(here, str(selection.root))
     there = os.path.relpath(name if is_inside else os.path.basename(here), job.task.workdir)
     if os.path.isabs(path) or not is_inside:
-        is_of_the_system = re.match(f"({'|'.join(load('files')['system'])})(/|$)", here)
         is_the_users = is_inside or os.path.isfile(here) or is_within(here, str(Path.home()))
-        if is_of_the_system or not is_the_users or job.setup_may_make(path):
+        if is_of_the_system(here) or not is_the_users:
             return None
         is_uploaded = is_inside and selection.has(name)
         include = "" if is_uploaded else f"Add --include {shlex.quote(path)}. "
@@ -77,7 +76,7 @@ def _problem_with(job: Job, path: str, made_in_the_pod: Collection[str]) -> str 
             f"The command names {path}, which is a path on this machine. {include}In the pod, it "
             f"is called {shlex.quote(there)}."
         )
-    if selection.has(name) or job.setup_may_make(path):
+    if selection.has(name):
         return None
     why = next((why for top, why in selection.left_out.items() if is_within(name, top)), None)
     return (

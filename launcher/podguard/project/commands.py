@@ -28,7 +28,12 @@ class JobLocation(NamedTuple):
     """Its name in the project."""
 
     def from_the_workdir(self, name: str) -> str:
-        return posixpath.relpath(f"/{name}", f"/{self.workdir}")
+        return seen_from(self.workdir, name)
+
+
+def seen_from(workdir: str, name: str) -> str:
+    """Return one of the project's paths as setup and the job see it."""
+    return posixpath.relpath(f"/{name}", f"/{workdir}")
 
 
 def locate(folder: Path, script: str | None, workdir: str | None) -> JobLocation:

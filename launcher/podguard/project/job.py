@@ -74,8 +74,10 @@ class Job:
     def with_each_script(self) -> Iterator[Job]:
         """Yield the job, and one for each other script or module that its batch runs."""
         yield self
-        code, entries = self.code, (command_line.parse(each).entry for each in self.other_commands)
-        for entry in dict.fromkeys(entries).keys() - {command_line.parse(self.task.command).entry}:
+        code = self.code
+        entries = dict.fromkeys(command_line.parse(each).entry for each in self.other_commands)
+        entries.pop(command_line.parse(self.task.command).entry, None)
+        for entry in entries:
             yield replace(self, code=read_code(entry, code.root, code.workdir))
 
     @property

@@ -17,7 +17,7 @@ from ..requirements import conda, declared, locks
 from ..requirements.declared import Declared
 from ..requirements.pip import Reader
 from ..requirements.steps import InstallStep, Line
-from . import git_version
+from . import commands, git_version
 from .selection import Selection
 
 _GENERATED = ".podguard-requirements.txt"
@@ -132,9 +132,9 @@ class Chooser:
         """Install the package that a script lies in from its folder, with the user's edits."""
         extras = sorted(line.requirement.extras if line.requirement else ())
         self._reader.project(folder, extras, line.place)
-        setup = self._dependencies(others, self._workdir, self._script)
+        self._dependencies(others, self._workdir, self._script)  # which adds them to the step
         listed = [each.text for each in others.requirements or ()]
-        return replace(self._by_pip(["-e", self._target(folder, extras), *listed]), step=setup.step)
+        return self._by_pip(["-e", self._target(folder, extras), *listed])
 
     def _listed(self, folder: str) -> Setup | None:
         if not (name := self._file(folder, "requirements.txt")):
@@ -311,8 +311,7 @@ class Chooser:
         return name
 
     def _seen(self, name: str) -> str:
-        """Return one of the project's paths as the setup sees it."""
-        return posixpath.relpath(f"/{name}", f"/{self._workdir}")
+        return commands.seen_from(self._workdir, name)
 
     def _target(self, folder: str, extras: Sequence[str]) -> str:
         path = self._seen(folder)

@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from podguard_entrypoint.agent.places import is_of_the_system
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.files.tree import is_within
-from podguard_entrypoint.tables import load
 
 from ..buckets import urls
 
@@ -49,10 +49,9 @@ def check(
             is_within(top, in_full(path)) for top in (in_full(workdir), "/root", "/tmp", "/usr")
         )
         is_ours = is_within(in_full(path), f"{volume_path}/.podguard")
-        is_of_the_system = re.match(f"({'|'.join(load('files')['system'])})(/|$)", in_full(path))
         if (
             holds_more
-            or is_of_the_system
+            or is_of_the_system(in_full(path))
             or (is_ours and not is_within(in_full(path), posixpath.dirname(job)))
         ):
             raise UsageError(f"{option} takes a path of its own, such as {example}, not {path!r}")

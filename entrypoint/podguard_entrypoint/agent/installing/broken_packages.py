@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Callable, Collection, Sequence
+from typing import Callable, Collection
 
 from ...tables import torch_builds
 from .overlay import Overlay, Packages, normal_name, top_names
@@ -17,11 +17,11 @@ def mend(
     made: Overlay,
     image: Packages,
     imported: Collection[str],
-    add: Callable[[Sequence[str]], bool],
+    add: Callable[[str], bool],
 ) -> set[str]:
     """Return the names of the packages to hide. The image's must all have their stand-ins.
 
-    `add` tries to install requirements without changing any other package. What the job imports
+    `add` tries to install a requirement without changing any other package. What the job imports
     and cannot be replaced stays, as it would with pip, since it may well work.
     """
     hidden: set[str] = set()
@@ -32,9 +32,9 @@ def mend(
         seen.update(broken)
         used = _needed_for(imported, image)
         for name, cause in sorted(broken.items()):
-            choices = _in_place_of(name, made) if name in (*used, *torch_builds.FAMILY) else []
+            other = _in_place_of(name, made) if name in (*used, *torch_builds.FAMILY) else None
             made.drop_stand_ins([name])
-            if any(add([requirement]) for requirement in choices):
+            if other and add(other):
                 say(f"the image's {name} does not suit the job's {cause}, so it is replaced")
             elif name == "torch" or (name in used and name not in torch_builds.FAMILY):
                 made.stand_in_for({name: image[name]})
@@ -59,15 +59,15 @@ def _broken(uv: UvInThePod, made: Overlay, image: Packages, hidden: set[str]) ->
     return {n: other for n, other in pairs if other in changed and n in image and n not in changed}
 
 
-def _in_place_of(name: str, made: Overlay) -> list[str]:
-    """Return the requirements to try in turn. torch stays the one that the plan has judged."""
+def _in_place_of(name: str, made: Overlay) -> str | None:
+    """Return the requirement to try. torch stays the one that the plan has judged."""
     if name not in torch_builds.FAMILY:
-        return [name]
+        return name
     torch = made.own_packages().get("torch")
     if name == "torch" or torch is None:
-        return []
+        return None
     version = torch_builds.family_of(torch.version).get(name)
-    return [f"{name}=={version}" if version else f"{name}>=0.3"]  # older ones allow any torch
+    return f"{name}=={version}" if version else f"{name}>=0.3"  # older ones allow any torch
 
 
 def _needed_for(imported: Collection[str], image: Packages) -> set[str]:

@@ -146,10 +146,10 @@ class _WithUv:
         own = made.own_packages()
         made.stand_in_for({n: image[n] for n in replaced if n in image and n not in own})
 
-        def add(more: Sequence[str]) -> bool:
+        def add(more: str) -> bool:
             same = [f"{name}==={each.version}" for name, each in made.all_packages().items()]
             limits = ["--constraint", self._file(same), *_links(order)]
-            return not self._uv.quietly(*self._start(made), *wanted, *more, *limits).returncode
+            return not self._uv.quietly(*self._start(made), *wanted, more, *limits).returncode
 
         hidden = broken_packages.mend(self._uv, made, image, order.imported, add)
         made.drop_stand_ins(image)
