@@ -51,7 +51,7 @@ pyz:
 	PYTHONPATH=entrypoint $(PYTHON) -m podguard_entrypoint.archive dist/podguard-entrypoint.pyz
 
 lock: $(READY)
-	$(BIN)/uv pip compile pyproject.toml --extra s3 --group dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet -o requirements-dev.txt
 
 # torch stands outside the lock, because which of its wheels is wanted depends on the machine.

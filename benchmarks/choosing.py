@@ -4,7 +4,7 @@ import statistics
 import time
 from pathlib import Path
 
-from podguard.project import selection
+from podguard.job import selection
 from tests.support import git, write
 
 from .measuring import Cost, at_most

@@ -9,10 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
-from podguard.resolving import remote_wheels
-from podguard.sim.scenario import ImageSpec
+from podguard.job.resolution import remote_wheels
+from podguard.providers.sim.scenario import ImageSpec
 from podguard_entrypoint.agent import installing
-from podguard_entrypoint.agent.protocol import Install
+from podguard_entrypoint.protocol.messages import Install
 from tests.support import parts, write
 from tests.support.indexes import Index
 from tests.support.rentals import PODGUARD

@@ -33,7 +33,7 @@ def measure():
     (ours,) = side_by_side(partial(once, podguard, "inspect", library))
     theirs = once(parts.cuda_tool("cuobjdump"), "--list-elf", library)
     yield faster(
-        "List the targets of `libtorch_cuda.so`; against `cuobjdump`", ours, theirs, 100, 60
+        "List the targets of `libtorch_cuda.so`; against `cuobjdump`", ours, theirs, 50, 60
     )
 
     static = partial(

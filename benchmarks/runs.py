@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from podguard.records.store import Store
-from podguard.sim import filesystem
-from podguard.sim.scenario import GpuSpec, ImageSpec
+from podguard.model.store import Store
+from podguard.providers.sim import filesystem
+from podguard.providers.sim.scenario import GpuSpec, ImageSpec
 from tests.support import write
 from tests.support.machines import card
 from tests.support.rentals import A40, BLACKWELL, PODGUARD, run_job, settings_for, simulator

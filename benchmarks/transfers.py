@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from podguard.agent_client import channel
-from podguard.records.store import Store
-from podguard_entrypoint.agent.protocol import MAX_PIECE
+from podguard.model.store import Store
+from podguard.pods import channel
+from podguard_entrypoint.protocol.wire import MAX_PIECE
 from tests.support import buckets, write
 from tests.support.rentals import PODGUARD, supervise_here
 
@@ -117,7 +117,7 @@ def to_a_bucket():
 
 def _collecting(run_id):
     """Return the seconds from the job's end until its results were verified."""
-    times = {event["event"]: event["time"] for _, event in Store().events(run_id)}
+    times = {notice.event: notice.time for _, notice in Store().notices(run_id)}
     return times["collected"] - times["job-ended"]
 
 

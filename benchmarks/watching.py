@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from podguard.sim import filesystem
+from podguard.providers.sim import filesystem
 from tests.support.downloads import Downloads
 from tests.support.machines import card
 from tests.support.rentals import run_job
@@ -76,7 +76,7 @@ def downloads():
         def note_and_delete(pod, by):
             (folder,) = pod.workspace.glob(".podguard/*/attempt-*")
             state = json.loads((folder / "state.json").read_text())
-            rates = [row["bytes_per_second"] for row in state["first_gate"]["_downloads"]]
+            rates = [row["bytes_per_second"] for row in state["first_gate"]["downloads"]]
             start_ups.append((state["job_started"] - (folder / "born").stat().st_mtime, rates))
             delete(pod, by)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
@@ -10,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from typing import IO, Any, Callable, Mapping, Sequence
+from typing import IO, Any, Callable, Mapping, NoReturn, Sequence
 
 # The package's folder leaves sys.path again at once: it may be a site-packages with another torch.
 _BOOTSTRAP = """\
@@ -20,6 +21,7 @@ import podguard_entrypoint
 del sys.path[0]
 from podguard_entrypoint.child import serve
 serve(*sys.argv[2:])"""
+_ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _TAIL_BYTES = 16 << 10
 _UNKILLABLE_AFTER = 5.0
 _LAST_READ = 0.5
@@ -146,6 +148,20 @@ def serve(module: str, argument: str) -> None:
 
     importlib.import_module(f"{__package__}.{module}").work(json.loads(argument), send)
     os._exit(0)  # unloading torch or the driver is slow, and can hang
+
+
+def leave_on_signals() -> None:
+    """Exit through the clean-up code. The kernel gives PID 1 no default action for a signal."""
+
+    def leave(number: int, _: object) -> NoReturn:
+        # Then skip Python's shutdown: a thread that wakes in it aborts an image without libgcc.
+        atexit.register(os._exit, 128 + number)
+        raise SystemExit(128 + number)
+
+    for name in _ENDING_SIGNALS:
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, leave)
 
 
 def _end_with_parent() -> None:

@@ -11,12 +11,13 @@ import sys
 from typing import NoReturn, Sequence
 
 from . import __version__, own_pod
+from .child import leave_on_signals
 from .container import process, secrets
 from .container.ending import PodEnding
 from .errors import PodguardError, UsageError
-from .gate import Options, check_expected, run_gate
-from .render import render, wants_colour
-from .report import Report, report_of_bad_setting, report_of_crash
+from .gate.check import Options, check_expected, run_gate
+from .gate.command_line import split_names
+from .gate.report import Report, render, report_of_bad_setting, report_of_crash, wants_colour
 
 _ON_FAIL = ("exit", "warn", "stop", "terminate")
 _ON_EXIT = ("exit", "stop", "terminate")
@@ -43,7 +44,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # or Python searches all its objects for garbage as it exits
     try:
-        process.leave_on_signals()
+        leave_on_signals()
         return _run(_parse(list(sys.argv[1:] if argv is None else argv)))
     except PodguardError as error:
         print(f"podguard: {error}", file=sys.stderr)
@@ -99,11 +100,6 @@ def _check(arguments: argparse.Namespace) -> Report:
         if expected.verdict == "fail" or not arguments.command:
             return expected
     return run_gate(options)
-
-
-def split_names(values: Sequence[str]) -> tuple[str, ...]:
-    """Flatten an option that may be repeated, or list several names with commas."""
-    return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
 
 
 def _parse(words: list[str]) -> argparse.Namespace:

@@ -7,29 +7,29 @@ import os
 import re
 from typing import Any, Mapping, NamedTuple
 
-from .facts import Rental
+from .gate.facts import Rental
 
 _REFUSAL = rb'"success": *false|"errors": *\[\s*{'  # either may come with a 200
 
 
-class Call(NamedTuple):
+class ApiCall(NamedTuple):
     method: str
     url: str
     body: Any = None
 
 
-class Ways(NamedTuple):
+class SelfTermination(NamedTuple):
     """The calls with which a pod may end itself. One API may refuse a key that another takes."""
 
     key_variable: str
-    deletes: tuple[Call, ...]
-    stops: tuple[Call, ...]
+    deletes: tuple[ApiCall, ...]
+    stops: tuple[ApiCall, ...]
 
     @classmethod
-    def from_json(cls, text: str) -> Ways:
+    def from_json(cls, text: str) -> SelfTermination:
         """Read what the launcher sent, with this pod's variables in place of each `${NAME}`."""
         key_variable, *groups = json.loads(os.path.expandvars(text))
-        deletes, stops = (tuple(Call(*call) for call in group) for group in groups)
+        deletes, stops = (tuple(ApiCall(*call) for call in group) for group in groups)
         return cls(key_variable, deletes, stops)
 
     def stop(self) -> bool:
@@ -40,7 +40,7 @@ class Ways(NamedTuple):
         """Destroy the pod and all but its network volumes. Return whether the provider agreed."""
         return any(map(self._ask, self.deletes))
 
-    def _ask(self, call: Call) -> bool:
+    def _ask(self, call: ApiCall) -> bool:
         from . import web
 
         key = os.environ.get(self.key_variable, "")
@@ -48,31 +48,31 @@ class Ways(NamedTuple):
         return 200 <= status < 300 and not re.search(_REFUSAL, answer)
 
 
-def runpod_ways(base: str, pod: str) -> Ways:
+def on_runpod(base: str, pod: str) -> SelfTermination:
     url, graphql = f"{base}/v2/pods/{pod}", f"{base}/graphql"
     argument = f'(input:{{podId:"{pod}"}})'
     deletes = (
-        Call("DELETE", url),
-        Call("POST", f"{url}/action", {"action": "terminate"}),
-        Call("POST", graphql, {"query": f"mutation{{podTerminate{argument}}}"}),
+        ApiCall("DELETE", url),
+        ApiCall("POST", f"{url}/action", {"action": "terminate"}),
+        ApiCall("POST", graphql, {"query": f"mutation{{podTerminate{argument}}}"}),
     )
     stops = (
-        Call("POST", f"{url}/action", {"action": "stop"}),
-        Call("POST", graphql, {"query": f"mutation{{podStop{argument}{{id}}}}"}),
+        ApiCall("POST", f"{url}/action", {"action": "stop"}),
+        ApiCall("POST", graphql, {"query": f"mutation{{podStop{argument}{{id}}}}"}),
     )
-    return Ways("RUNPOD_API_KEY", deletes, stops)
+    return SelfTermination("RUNPOD_API_KEY", deletes, stops)
 
 
-def vast_ways(base: str, pod: str) -> Ways:
+def on_vast(base: str, pod: str) -> SelfTermination:
     url = f"{base}/api/v0/instances/{pod}/"
-    stop = Call("PUT", url, {"state": "stopped"})
-    return Ways("CONTAINER_API_KEY", (Call("DELETE", url),), (stop,))
+    stop = ApiCall("PUT", url, {"state": "stopped"})
+    return SelfTermination("CONTAINER_API_KEY", (ApiCall("DELETE", url),), (stop,))
 
 
 class OwnPod(NamedTuple):
     provider: str
     id: str
-    ways: Ways
+    termination: SelfTermination
     gpus: int
     stop_erases_the_disk: bool
 
@@ -88,13 +88,13 @@ def recognise(env: Mapping[str, str]) -> OwnPod | None:
     if env.get("RUNPOD_POD_ID"):
         base = (env.get("RUNPOD_API_BASE_URL") or "https://api.runpod.io").rstrip("/")
         provider, pod = "RunPod", env["RUNPOD_POD_ID"]
-        ways = runpod_ways(base, pod)
+        termination = on_runpod(base, pod)
     elif env.get("CONTAINER_ID") and ("VAST_CONTAINERLABEL" in env or "CONTAINER_API_KEY" in env):
         base = (env.get("VAST_URL") or "https://console.vast.ai").rstrip("/")
         provider, pod = "Vast.ai", env["CONTAINER_ID"]
-        ways = vast_ways(base, pod)
+        termination = on_vast(base, pod)
     else:
         return None
     count = env.get("RUNPOD_GPU_COUNT") or env.get("GPU_COUNT") or ""
     gpus = int(count) if count.isdigit() else 1
-    return OwnPod(provider, pod, ways, gpus, stop_erases_the_disk=provider == "RunPod")
+    return OwnPod(provider, pod, termination, gpus, stop_erases_the_disk=provider == "RunPod")

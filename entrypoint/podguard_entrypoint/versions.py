@@ -32,7 +32,7 @@ def _meets(have: Version, sign: str, wanted: Version, *, is_prefix: bool) -> boo
             have, ">=", wanted, is_prefix=False
         )
     length = len(wanted) if is_prefix else max(len(have), len(wanted))
-    have, wanted = ((*each, *[0] * length)[:length] for each in (have, wanted))
+    have, wanted = ((*version, *[0] * length)[:length] for version in (have, wanted))
     if have == wanted:
         return "=" in sign and sign != "!="
     return sign == "!=" or ("<" if have < wanted else ">") in sign

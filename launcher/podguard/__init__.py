@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from podguard_entrypoint.errors import PodguardError
-    from podguard_entrypoint.report import Report
+    from podguard_entrypoint.gate.report import Report
 
     from .api import RunHandle, get_run, launch
 
@@ -58,7 +58,7 @@ def check(
     """
     import sys
 
-    from podguard_entrypoint.gate import Options, run_gate
+    from podguard_entrypoint.gate.check import Options, run_gate
 
     options = Options(
         python=str(python or sys.executable),

@@ -8,23 +8,21 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import click
-
 from podguard_entrypoint.errors import UsageError
 
-from . import sim
-from .cli import config
-from .cli import run as command
-from .display.jobs import JobViews
-from .records import run as records
-from .records.batch import Batch
-from .records.store import Store
-from .service import cancelling, following, launching, resuming
-from .service.requests import RunRequest
+from .model import run as records
+from .model.batch import Batch
+from .model.notice import Notice
+from .model.store import Store
+from .service import cancellation, resume, settings, watchers
+from .service import launch as launching
+from .service.job_views import JobViews
+from .service.settings import Settings
+from .system import trace
 
 _log = logging.getLogger("podguard")
 _log.addHandler(logging.NullHandler())
@@ -45,27 +43,27 @@ class RunHandle:
         A job that fails raises nothing; see `exit_code`. Interrupting the wait leaves it running.
         """
         with self._stored() as (store, work):
-            following.watcher(store, following.reopen(store, work), _Silent()).follow()
+            watchers.watcher(store, watchers.reopen(store, work), _Silent()).follow()
         return self
 
     def cancel(self) -> RunHandle:
         """End the job, collect what there is, delete the pod, also a kept one, and return."""
         with _only_our_errors():
-            cancelling.cancel(self.id, _Silent(), discard=False)
+            cancellation.cancel(self.id, _Silent(), discard=False)
         return self
 
     def logs(self) -> str:
         """Return the output so far: setup's and both of the job's streams, in their order."""
         view = _Recording()
         with self._stored() as (store, work):
-            following.watcher(store, work, view, JobViews(view)).follow(until=lambda: True)
+            watchers.watcher(store, work, view, JobViews(view)).follow(until=lambda: True)
         return view.data.decode(errors="replace")
 
     @property
     def report(self) -> dict[str, Any]:
         """What `podguard run --json` prints."""
         with self._stored() as (store, work):
-            return following.report(store, work)
+            return watchers.report(store, work)
 
     @property
     def exit_code(self) -> int | None:
@@ -91,7 +89,7 @@ def launch(
     args: Sequence[str | float | os.PathLike[str]] = (),
     **options: Any,
 ) -> RunHandle:
-    """Plan a job as `podguard run` does, start it, and return while its pod is being rented.
+    """Quote a job as `podguard run` does, start it, and return while its pod is being rented.
 
     The run outlives this process. The plan's warnings go to the logger `podguard`.
 
@@ -106,13 +104,14 @@ def launch(
     """
     with _only_our_errors(), _launching:
         store = Store()
-        request, notes = _request(script, args, options, store)
-        plan = launching.plan(request, store)
-        for note in (*plan.notes, *notes):
-            _log.warning("%s", note)
-        work = launching.launch(plan, store)
+        request, notes = resume.completed(_settings(script, args, options), store)
+        with trace.recording():
+            quote = launching.quote_for(request, store)
+            for note in (*quote.notes, *notes):
+                _log.warning("%s", note)
+            work = launching.launch(quote, store)
         deadline = time.monotonic() + _TIME_TO_TAKE_A_POD
-        while (keeper := plan.spec.takes_from) and time.monotonic() < deadline:
+        while (keeper := quote.plan.takes_from) and time.monotonic() < deadline:
             if not store.find(keeper).kept:
                 break
             time.sleep(0.05)
@@ -129,44 +128,36 @@ def get_run(id: str) -> RunHandle:
         return RunHandle(Store().find_run_or_batch(str(id)).id)
 
 
-def _request(
-    script: object, args: object, options: dict[str, Any], store: Store
-) -> tuple[RunRequest, list[str]]:
+def _settings(script: object, args: object, options: dict[str, Any]) -> Settings:
     if not isinstance(args, list | tuple):
         raise UsageError("args takes a list, with an item for each argument")
     options = {name: value for name, value in options.items() if value is not None}
-    resume = options.pop("resume", None)
-    context = command.run.make_context("run", [])
-    given = config.converted(context, config.as_typed(options, command.run))
-    context.params |= given
-    if context.params["dry_run"]:
-        raise UsageError("launch makes no dry run; `podguard run --dry-run` does")
-    request = replace(
-        command.request_of(context),
-        script=None if script is None else _text("script", script),
-        arguments=tuple(_text("args", each) for each in args),
-        folder=Path.cwd(),
+    resumed = options.pop("resume", None)
+    asked = settings.resolve(
+        settings.from_table(options)
+        | {
+            "script": None if script is None else _text("script", script),
+            "arguments": tuple(_text("args", each) for each in args),
+            "folder": Path.cwd(),
+            "resume": None if resumed is None else str(resumed),
+        }
     )
-    if resume is None:
-        return request, []
-    anew = command.given_anew(context, also=given)
-    return resuming.completed(replace(request, resume=str(resume)), anew, store)
+    if asked.request.dry_run:
+        raise UsageError("launch makes no dry run; `podguard run --dry-run` does")
+    return asked
 
 
 def _text(what: str, value: object) -> str:
     try:
-        return str(value) if isinstance(value, bool) else config.as_text(value)
-    except click.BadParameter as error:
-        raise UsageError(f"{what}: {error.message}") from None
+        return str(value) if isinstance(value, bool) else settings.as_text(value)
+    except UsageError as error:
+        raise UsageError(f"{what}: {error}") from None
 
 
 @contextlib.contextmanager
 def _only_our_errors() -> Iterator[None]:
-    sim.plug_in()
     try:
         yield
-    except click.ClickException as error:
-        raise UsageError(error.format_message()) from None
     except OSError as error:
         raise UsageError(f"cannot use {error.filename or 'a file'}: {error.strerror}") from error
 
@@ -175,7 +166,7 @@ class _Silent:
     def output(self, stream: int, data: bytes) -> None:
         pass
 
-    def event(self, event: dict[str, Any]) -> None:
+    def notice(self, notice: Notice) -> None:
         pass
 
     def activity(self, text: str) -> None:

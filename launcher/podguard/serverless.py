@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
-from podguard_entrypoint.render import render
+from podguard_entrypoint.gate.report import render
 
 from . import check
 

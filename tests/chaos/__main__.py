@@ -10,6 +10,7 @@ from functools import partial
 
 from tests.support import GUARD
 from tests.support.buckets import s3_server
+from tests.support.rentals import share_compiled_code
 
 from .harness import play
 from .schedules import draw
@@ -29,7 +30,10 @@ def main():
     seeds = range(options.first, options.first + options.count * options.step, options.step)
     began, totals = time.monotonic(), Counter()
     spawning = multiprocessing.get_context("spawn")
-    with s3_server() as s3, ProcessPoolExecutor(options.jobs, spawning) as pool:
+    with (
+        s3_server() as s3,
+        ProcessPoolExecutor(options.jobs, spawning, share_compiled_code) as pool,
+    ):
         for seed, (complaints, figures) in zip(
             seeds, pool.map(partial(play, s3=s3), map(draw, seeds)), strict=True
         ):

@@ -11,9 +11,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from podguard.sim.pod import SimulatedPod
-from podguard.sim.scenario import Fault, GpuSpec, HostSpec, Volume
-from podguard.sim.world import ACCOUNT_KEY
+from podguard.providers.sim.pod import SimulatedPod
+from podguard.providers.sim.scenario import Fault, GpuSpec, HostSpec, Volume
+from podguard.providers.sim.world import ACCOUNT_KEY
 from tests.support import write
 from tests.support.buckets import SECRET
 from tests.support.disks import small_disk
@@ -118,7 +118,7 @@ def play(schedule, s3, safeguard=None, patience=150):
         bucket = stack.enter_context(Bucket(schedule, s3))
         deadline = time.monotonic() + patience * (1 + bucket.is_used + bool(schedule.jobs))
         game = _Game(schedule, safeguard, folder, clouds, source.url, deadline, bucket)
-        complaints, log = game.play(), (folder / "launcher.log").read_text()
+        complaints, log = game.play(), game.debug_log("*")
         return complaints, {
             "kills": game.kills,
             "pods": len(game.pods) - len(clouds),
@@ -128,10 +128,10 @@ def play(schedule, s3, safeguard=None, patience=150):
             "full disks": game.disk_was_full,
             "across providers": schedule.across,
             "at the second provider": len(game.worlds[-1].pods) > 1 and schedule.across,
-            "poor hosts replaced": len(re.findall(r"\] poor-host ", log)),
+            "poor hosts replaced": log.count('"event": "poor-host"'),
             "hangs": schedule.hangs and game.has_finished,
-            "pods kept": len(re.findall(r"\] kept ", log)),
-            "kept pods taken": len(re.findall(r"\] taken ", log)),
+            "pods kept": log.count('"event": "kept"'),
+            "kept pods taken": log.count('"event": "taken"'),
             "races lost": log.count("another run has just taken it"),
             "deadlines met first": len(re.findall("its time is up|can no longer be had", log)),
             "with a bucket": bucket.is_used,
@@ -539,8 +539,12 @@ class _Game:
     def _was_refused_its_input(self, run_id):
         if not (self.schedule.cuts_off_later_jobs and self.has_finished):
             return False
-        log = (self.folder / "launcher.log").read_text()
-        return bool(re.search(rf"^{run_id} .* The inputs cannot be fetched", log, re.M))
+        return "The inputs cannot be fetched" in self.debug_log(run_id)
+
+    def debug_log(self, run_id):
+        return "".join(
+            path.read_text() for path in self.folder.glob(f"state/runs/{run_id}/debug.log")
+        )
 
     def _judge_checkpoint(self):
         return [f"resumed from {state}" for state in self.resumed_from if state != "whole"]
@@ -551,7 +555,11 @@ class _Game:
             self.folder / "launcher.log",
             *self.folder.glob("state/**/*"),
         ]
-        places = {path.name: path.read_bytes() for path in files if path.is_file()}
+        places = {
+            str(path.relative_to(self.folder)): path.read_bytes()
+            for path in files
+            if path.is_file()
+        }
         stored = {name: data for name, data in places.items() if self._state() == "ended"}
         calls = [(call.target, call.body) for world in self.worlds for call in world.calls]
         places["a request"] = repr(calls).encode()

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import signal
 import sys
@@ -10,24 +9,25 @@ import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
-from podguard.batches.supervisor import supervise_batch
-from podguard.buckets import proving as _proving  # noqa: F401
-from podguard.leases.pod import Connections
-from podguard.plumbing import transport
-from podguard.plumbing.clock import Clock, Timeouts
-from podguard.plumbing.database import StoreError
+from podguard.job.buckets import proof as _proving  # noqa: F401
+from podguard.model import run_files
+from podguard.model.store import Store
+from podguard.pods.pod import Accounts
 from podguard.providers.runpod import provider as _runpod  # noqa: F401  # loaded before the forks
 from podguard.providers.vast import provider as _vast  # noqa: F401
-from podguard.records import run_files
-from podguard.records.store import Store
-from podguard.runs import emergency, kept_pods, ownership, supervisor
-from podguard.runs.sweep import sweep
-from podguard.service import following, launching
+from podguard.service import launch, watchers
 from podguard.service.runs import command_in
+from podguard.service.sweep import sweep
+from podguard.supervisor import emergency, kept_pods, loop, ownership
+from podguard.supervisor.group import Group
+from podguard.system import documents, trace, transport
+from podguard.system.clock import Clock, Timeouts
+from podguard.system.database import StoreError
 from podguard_entrypoint.errors import PodguardError
 from podguard_entrypoint.files import s3 as _s3  # noqa: F401
 from tests.support.disks import fill
-from tests.support.plans import plan_for
+from tests.support.plans import quote_for
+from tests.support.records import attempt_of, run_of
 
 from .safeguards import switch_off
 
@@ -35,11 +35,16 @@ RUN_ID, KEEPER, RIVAL = "c4a05000", "4ee9e400", "41fa1000"
 DEAF = "deaf"
 TIMEOUTS = replace(Timeouts().scaled(0.025), bucket=12)  # a transfer's process has to start
 
+# Every process of a schedule is forked from one that has imported this, and so starts warm.
+trace.get_ready()
+_SAMPLE = replace(run_of(), attempts=[attempt_of()])
+documents.loads(type(_SAMPLE), documents.dumps(_SAMPLE))
+
 
 def plan(folder, env, safeguard, arguments, run_id=RUN_ID):
     _enter(folder, env, safeguard)
     store = Store()
-    launching.commit(plan_for(arguments, store), store, run_id)
+    launch.commit(quote_for(arguments, store), store, run_id)
 
 
 def run_another(folder, env, safeguard, run_id):
@@ -47,13 +52,15 @@ def run_another(folder, env, safeguard, run_id):
     _enter(folder, env, safeguard)
     while Store().find(run_id).state != "ended":
         ownership.reopen(Store(), run_id)
-        supervisor._own(Store(), run_id, Clock(), TIMEOUTS)
+        loop.own(run_id, Accounts(Clock(), TIMEOUTS), Group())
 
 
 def end_the_keepers_pod(folder, env, safeguard, at_once):
     _enter(folder, env, safeguard)
-    delete = kept_pods.delete if at_once else kept_pods.delete_at_the_deadline
-    delete(Store(), KEEPER, Connections(Clock(), TIMEOUTS))
+    if at_once:
+        kept_pods.delete(Store(), KEEPER, Accounts(Clock(), TIMEOUTS))
+    else:
+        loop.supervise(KEEPER, Clock(), TIMEOUTS)
 
 
 def write_with_exec(folder, env, safeguard, run_id, job):
@@ -73,9 +80,12 @@ def supervise(folder, env, safeguard, steps):
     _lose_news_of_the_finish(while_exists=folder / DEAF)
     try:
         batch = Store().batch(RUN_ID)
-        following.reopen(Store(), batch) if batch else ownership.reopen(Store(), RUN_ID)
+        if batch:
+            watchers.reopen(Store(), batch)
+        else:
+            ownership.reopen(Store(), RUN_ID)
         _count_steps(steps, folder / "state")
-        (supervise_batch if batch else supervisor.supervise)(RUN_ID, Clock(), TIMEOUTS)
+        loop.supervise(RUN_ID, Clock(), TIMEOUTS)
     except StoreError as error:
         sys.exit(str(error))
 
@@ -86,22 +96,20 @@ def end_bills(folder, env, safeguard, cancels):
     for run in emergency.unfinished():
         if cancels:
             run_files.note_cancel(run.batch or run.id, discard=False)
-            emergency.cancel(run, Connections(Clock(), TIMEOUTS), discard=False)
+            emergency.cancel(run, Accounts(Clock(), TIMEOUTS), discard=False)
         else:
-            emergency.end_bill(run, Connections(Clock(), TIMEOUTS))
+            emergency.end_bill(run, Accounts(Clock(), TIMEOUTS))
 
 
 def tidy_up(folder, env, safeguard):
     _enter(folder, env, safeguard)
-    list(sweep(Store(), Connections(Clock(), TIMEOUTS)))
+    list(sweep(Store(), Accounts(Clock(), TIMEOUTS)))
 
 
 def _enter(folder, env, safeguard):
     os.chdir(folder / "project")
     os.environ.update(env)
     sys.stdout = sys.stderr = (folder / "launcher.log").open("a", buffering=1)
-    logging.basicConfig(format="%(threadName)s [%(asctime)s] %(message)s")
-    logging.getLogger("podguard").setLevel(logging.INFO)
     switch_off(safeguard)
 
 
@@ -152,4 +160,5 @@ def _count_steps(at, state):
         return wrapper
 
     Store.save, Store.save_batch = counted(Store.save), counted(Store.save_batch)
+    Store.change_idle = counted(Store.change_idle)
     transport.request = counted(transport.request, lambda _, url: not url.endswith("/status"))

@@ -1,17 +1,18 @@
 """Each safeguard, a way to switch it off from outside, and a schedule that then goes wrong."""
 
 import contextlib
-import os
 from dataclasses import replace
 from unittest import mock
 
 from podguard.providers.errors import UnclearCreateError
-from podguard.records.attempt import Reason, Stage
-from podguard.runs.job_failure import Verdict
-from podguard.runs.permissions import Reach
-from podguard.runs.sweep import Swept
-from podguard.sim.scenario import Fault
-from podguard_entrypoint.report import Finding
+from podguard.providers.sim.scenario import Fault
+from podguard.supervisor import events
+from podguard.supervisor.emergency import Swept
+from podguard.system.safeguards import BY_NAME
+from podguard_entrypoint.files.local import LocalTree
+from podguard_entrypoint.files.tree import sync
+from podguard_entrypoint.gate.report import Finding
+from podguard_entrypoint.protocol.messages import Collected
 
 from .schedules import TIGHT_BUDGET, Schedule
 
@@ -25,22 +26,11 @@ def _repeat_blindly(original):
     return create
 
 
-def _believe_the_first_delete(original):
-    def delete(self, pod):
-        self.get = lambda *_, **__: None
-        return original(self, pod)
+def _find_by_prefix(_):
+    def find(provider, leases):
+        return [(pod, leases[0]) for pod in provider.pods() if pod.name.startswith("podguard-")]
 
-    return delete
-
-
-def _sweep_by_prefix(original):
-    def sweep(self, endpoint, runs):
-        ours = (
-            pod for pod in self.connections.to(endpoint).pods() if pod.name.startswith("podguard-")
-        )
-        return [self._delete(replace(runs[0].leases[0], pod_id=pod.id)) for pod in ours]
-
-    return sweep
+    return find
 
 
 def _forget_the_finish(original):
@@ -61,15 +51,24 @@ def _forget_late_pods(_):
     return delete_any
 
 
-def _keep_for_ever(_):
-    def keep(context, attempt, _seconds):
-        context.channel(attempt).call("keep", seconds=10**6)
+def _forget_late_writes(_):
+    def collect(context):
+        context.run.leases[-1].was_entered = False
+        context.store.change_idle(context.run.leases[-1])
 
-    return keep
+    return collect
 
 
-def _take_for_gone(context, attempt):
-    context.give_up(attempt, Reason.LOST, "", reach=Reach.GONE)
+def _keep_old_names(original):
+    def update(copies, *arguments, **options):
+        with mock.patch.object(LocalTree, "remove"):
+            return original(copies, *arguments, **options)
+
+    return update
+
+
+def _take_for_gone(_):
+    return lambda context: context.report(events.PodGone())
 
 
 def _always(value):
@@ -79,170 +78,107 @@ def _always(value):
 _LATE = Schedule(faults=(Fault("create-late", delay=2.5),))
 _FULL_HOST = Fault("start-refused", times=6)
 _UNWATCHED = Schedule(midway=("launcher-dies",), afterwards="pod-stopped")
-# name: (what to replace, its replacement given the original, the schedule, the expected complaint)
+# name of the safeguard: (its replacement given the original, the schedule, the expected complaint)
 SAFEGUARDS = {
-    "intent before create": (
-        "podguard.leases.acquiring.record_intent",
-        _always(None),
-        Schedule(kills=(4,)),
-        "leaked",
-    ),
-    "no blind retry": (
-        "podguard.providers.api.Api.create",
+    "intent before create": (_always(None), Schedule(kills=(4,)), "leaked"),
+    "a create is not repeated": (
         _repeat_blindly,
         Schedule(faults=(Fault("create-500"),)),
         "leaked",
     ),
-    "late pods": ("podguard.runs.late_pods.delete_any", _forget_late_pods, _LATE, "leaked"),
-    "confirmed delete": (
-        "podguard.providers.runpod.provider.RunPod.delete",
-        _believe_the_first_delete,
-        Schedule(faults=(Fault("delete-ignored"),)),
-        "leaked",
-    ),
-    "doubt of an early 404": (
-        "podguard.leases.pod.LeasedPod.absence_is_certain",
+    "late pods are deleted": (_forget_late_pods, _LATE, "leaked"),
+    "a delete is confirmed": (_always(True), Schedule(faults=(Fault("delete-ignored"),)), "leaked"),
+    "an early 404 is doubted": (
         _always(True),
         Schedule(bad_host="never-starts", listing_lag=1.2),
         "leaked",
     ),
-    "boot deadline": (
-        "podguard.runs.phases.booting._is_overdue",
-        _always(False),
-        Schedule(bad_host="never-starts"),
-        "never ended",
-    ),
-    "finished marker": (
-        "podguard.runs.phases.working._Worker.poll",
+    "boot deadline": (_always(False), Schedule(bad_host="never-starts"), "never ended"),
+    "the agent remembers a finish": (
         _forget_the_finish,
         Schedule(midway=("launcher-dies",), afterwards="restart"),
         "ran again",
     ),
-    "a stopped pod may have finished": (
-        "podguard.runs.phases.starting._start",
-        lambda _: _take_for_gone,
-        _UNWATCHED,
-        "ran again",
-    ),
+    "a stopped pod is started again": (_take_for_gone, _UNWATCHED, "ran again"),
     "the log tells of a finish": (
-        "podguard.runs.phases.starting._logged_exit_code",
         _always(None),
         Schedule("vast", spot=True, afterwards="pod-stopped", unheard=True, faults=(_FULL_HOST,)),
         "ran again",
     ),
-    "collect before delete": (
-        "podguard.runs.phases.STEPS",
-        lambda steps: steps.update({Stage.COLLECTING: _take_for_gone}) or steps,
-        Schedule(),
-        "lost",
-    ),
-    "a pod that holds results is not deleted": (
-        "podguard.runs.permissions.may_delete",
+    "collect before delete": (_take_for_gone, Schedule(), "lost"),
+    "results outlast their pod": (
         _always(True),
         replace(_UNWATCHED, restartable=False),  # or a second run might make up for the loss
         "lost",
     ),
-    "a finished job is not run again": (
-        "podguard.runs.next_step.may_run_again",
-        _always(True),
-        Schedule(),
-        "ran again",
-    ),
-    "only whole checkpoints": (
-        "podguard.runs.copies.listing_of",
+    "a finished job is final": (_always(True), Schedule(), "ran again"),
+    "a listing says what is whole": (
         lambda original: lambda *a, **k: original(*a, **k)._replace(is_whole=True, torn=()),
         Schedule(midway=("restart",), checkpoint=True),
         "resumed from half",
     ),
     "the gate confirms a suspicion": (
-        "podguard.runs.job_failure._by_the_gate",
-        _always(Verdict([Finding("suspicion", "fail", "", None, "host")], "host")),
+        _always(events.Diagnosis((Finding("suspicion", "fail", "", None, "host"),), "host")),
         Schedule(failure="its own doing"),
         "ran again",
     ),
-    "a pod is stopped without the store": (
-        "podguard.runs.emergency.end_bill",
+    "a bill ends without the store": (
         _always(Swept("stopped", "", None, "")),
         Schedule(kills=(10,), disk_full_at=10, takes_reserve=True),
         "billed on",
     ),
-    "idle timeout": (
-        "podguard.service.requests.Limits",
-        lambda limits: lambda **values: limits(**values | {"idle_timeout": None}),
+    "a pod knows its limits": (
+        lambda original: lambda context: original(context)._replace(idle_timeout=None),
         Schedule(hangs=True, idle_timeout=True),
         "never ended",
     ),
-    "another provider": (
-        "podguard.planning.refusals.providers_left",
-        lambda original: lambda run: [e for e in original(run) if e == run.spec.endpoint],
+    "another provider is asked": (
+        lambda original: lambda run: [e for e in original(run) if e == run.plan.endpoint],
         Schedule(across=True, trouble="broke"),
         "did not",
     ),
-    "a kept pod deletes itself": (
-        "podguard.runs.phases.reusing._obstacle_to_keeping",
-        _keep_for_ever,
+    "a kept pod has a deadline": (
+        lambda original: lambda context, _seconds: original(context, 10**6),
         Schedule(finds_a_kept_pod=True, deadline_in=-0.5),
         "after its deadline",
     ),
-    "deleted files leave a kept pod": (
-        "podguard.runs.phases.working.sync",
-        lambda original: lambda *arguments, **_: original(*arguments, prune=False),
+    "the pod mirrors the project": (
+        lambda _: lambda snapshot, project, progress: sync(snapshot.entries(), project, progress),
         Schedule(finds_a_kept_pod=True),
         "stale",
     ),
-    "what exec wrote in a kept pod is collected": (
-        "podguard.runs.kept_pods._collect_late_writes",
-        lambda _: lambda context: context.run,
+    "late writes are collected": (
+        _forget_late_writes,
         Schedule(finds_a_kept_pod=True, execs=True),
         "exec wrote",
     ),
-    "a renamed result leaves its old name": (
-        "podguard_entrypoint.files.result_store.ResultStore._remove_others",
-        _always(None),
-        Schedule(awaits_a_copy=True),
-        "out/early",
-    ),
+    "a copy mirrors the pod": (_keep_old_names, Schedule(awaits_a_copy=True), "out/early"),
     "the receipt tells of a finish": (
-        "podguard.runs.buckets.deliveries.adopt",
         _always(None),
         Schedule(to_a_bucket=True, midway=("launcher-dies",), stays_away=True),
         "ran again",
     ),
-    "results come home if the bucket fails": (
-        "podguard.runs.buckets.deliveries.wait_for",
-        _always({"files": 0}),
+    "a delivery is awaited": (
+        _always(Collected()),
         Schedule(to_a_bucket=True, bucket_down="garbled"),
         "lost",
     ),
-    "a bucket's keys are erased": (
-        "podguard.runs.closing.BucketKeys",
-        lambda keys: lambda: keys({"secret": os.environ["AWS_SECRET_ACCESS_KEY"]}),
-        Schedule(to_a_bucket=True),
-        "bucket's key",
-    ),
-    "a batch's pods hold its budget": (
-        "podguard.runs.context.Context.affordable_seconds",
-        lambda _: lambda context, *_: context.run.spec.limits.budget * 3600 / 0.4 * 0.6,
+    "secrets are erased": (lambda _: lambda plan: plan, Schedule(to_a_bucket=True), "bucket's key"),
+    "a pod knows its budget": (
+        lambda _: lambda context, *_: context.request.budget * 3600 / 0.4 * 0.6,
         Schedule(jobs=3, budget=TIGHT_BUDGET / 2, midway=("", "launcher-dies"), stays_away=True),
         "overspent",
     ),
-    "a job of a batch has one run": (
-        "podguard.batches.jobs.without_a_run",
+    "a job has one run": (
         lambda original: lambda batch, _: original(batch, ()),
         Schedule(jobs=3, midway=("", "", "launcher-dies")),
         "ran again",
     ),
-    "only our own pods": (
-        "podguard.runs.sweep._Sweeper.sweep",
-        _sweep_by_prefix,
-        Schedule(),
-        "foreign",
-    ),
-    "keys by value": ("podguard.providers.keys.all_known", _always(frozenset()), Schedule(), "key"),
+    "only our own pods": (_find_by_prefix, Schedule(), "foreign"),
+    "keys are known by value": (_always(frozenset()), Schedule(), "key"),
 }
 
 
 def switch_off(name):
     if name:
-        target, replacement, *_ = SAFEGUARDS[name]
-        mock.patch(target, replacement(mock.patch(target).get_original()[0])).start()
+        BY_NAME[name] = SAFEGUARDS[name][0](BY_NAME[name])

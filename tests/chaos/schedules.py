@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from podguard.sim.scenario import Fault
+from podguard.providers.sim.scenario import Fault
 
 STEPS = 64  # a run without faults takes about 50
 STEPS_OF_A_BATCH = 200  # one without faults takes about 190

@@ -2,9 +2,10 @@
 
 import pytest
 
-from podguard.sim.apis.vast import SimulatedVast
-from podguard.sim.apis.wire import Reply
-from podguard.sim.scenario import Fault
+from podguard.providers.sim.apis.exchange import Reply
+from podguard.providers.sim.apis.vast import SimulatedVast
+from podguard.providers.sim.scenario import Fault
+from podguard.system.safeguards import BY_NAME
 
 from .harness import play
 from .safeguards import SAFEGUARDS
@@ -39,10 +40,20 @@ def test_a_batch_whose_bucket_goes_down_for_good_keeps_what_has_finished(s3):
     assert figures["results home instead"]
 
 
+@pytest.mark.parametrize(
+    "schedule", list({repr(each[1]): each[1] for each in SAFEGUARDS.values()}.values())
+)
+def test_the_schedules_of_the_safeguards_are_clean_with_all_of_them(schedule, s3):
+    assert play(schedule, s3)[0] == []
+
+
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_each_safeguard_is_needed(safeguard, s3):
     *_, schedule, complaint = SAFEGUARDS[safeguard]
-    assert play(schedule, s3)[0] == []
     assert complaint in " ".join(
         play(schedule, s3, safeguard, 20 if "never" in complaint else 100)[0]
     )
+
+
+def test_every_safeguard_in_the_source_is_switched_off_here():
+    assert BY_NAME.keys() == SAFEGUARDS.keys()

@@ -15,11 +15,11 @@ from pathlib import Path
 import pytest
 
 from podguard_entrypoint.child import Child
-from podguard_entrypoint.gate import Options, run_gate
-from podguard_entrypoint.probes.host import HostProbe
-from podguard_entrypoint.rules.performance import tflops_in
-from podguard_entrypoint.tables import packages
-from podguard_entrypoint.targets import capability
+from podguard_entrypoint.gate.check import Options, run_gate
+from podguard_entrypoint.gate.probes.host import HostProbe
+from podguard_entrypoint.gate.rules.health import tflops_in
+from podguard_entrypoint.gate.tables import packages
+from podguard_entrypoint.gate.targets import capability
 from tests.support import ROOT, driver_answers, parts, run, write
 from tests.support.machines import environment, gate
 
@@ -70,7 +70,7 @@ def test_the_whole_gate_passes(gpu):
 
 def test_the_card_is_timed_and_its_use_is_read(gpu):
     report = run_gate(Options(python=sys.executable, timed=True))
-    with Child.of_module("probes.gpu_use", {"uuids": [gpu.uuid], "interval": 1}) as reader:
+    with Child.of_module("gate.probes.nvml", {"uuids": [gpu.uuid], "interval": 1}) as reader:
         (use,) = reader.receive(60)["gpus"]
     print(f"\n{tflops_in(report.findings)} TFLOPS; {gpu.health}; {use}")
     assert 0 < tflops_in(report.findings)[0] < 10_000, "more would mean that it timed only launches"

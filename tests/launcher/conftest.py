@@ -1,3 +1,25 @@
-from tests.support.fixtures import bucket, cloud, downloads, index, s3, serve, two_clouds, webhook
+from tests.support.fixtures import (
+    bucket,
+    cloud,
+    downloads,
+    index,
+    s3,
+    serve,
+    two_clouds,
+    warm_if_slow,
+    warm_server,
+    webhook,
+)
 
-__all__ = ["bucket", "cloud", "downloads", "index", "s3", "serve", "two_clouds", "webhook"]
+__all__ = [
+    "bucket",
+    "cloud",
+    "downloads",
+    "index",
+    "s3",
+    "serve",
+    "two_clouds",
+    "warm_if_slow",
+    "warm_server",
+    "webhook",
+]

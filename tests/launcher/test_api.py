@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import podguard
-from podguard.sim.scenario import ImageSpec
+from podguard.providers.sim.scenario import ImageSpec
 from tests.support import ROOT, eventually, parts, run, write
 from tests.support.rentals import SLEEPS, podguard_json, run_job
 from tests.support.schemas import conforms

@@ -9,21 +9,23 @@ import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import podguard as package
-from podguard.images import label, memory
-from podguard.images.source import Image
-from podguard.plumbing import documents
-from podguard.records.conclusion import _EXIT_CODES as EXIT_CODES
-from podguard.records.conclusion import Outcome
-from podguard.records.store import Store
-from podguard.schedules.store import Schedules
-from podguard.sim import scenario
+from podguard.images import known_builds
+from podguard.images.image import Image
+from podguard.model.outcome import _EXIT_CODES as EXIT_CODES
+from podguard.model.outcome import Outcome
+from podguard.model.store import Store
+from podguard.providers.sim import scenario
+from podguard.service.schedules.schedule import Schedules
+from podguard.system import documents
 from podguard_entrypoint.errors import UsageError
 from tests.support import ROOT, run, write
 from tests.support.machines import card, environment, torch_files
+from tests.support.old_formats import in_version_4
 from tests.support.rentals import podguard, podguard_json
 from tests.support.schemas import conforms
 
@@ -38,7 +40,7 @@ SHOWN = [
 
 def values_in(document, path=()):
     if not isinstance(document, dict | list):
-        return {(path, document)}
+        return {(path, round(document, 4) if isinstance(document, float) else document)}
     items = document.items() if isinstance(document, dict) else enumerate(document)
     return set().union(*(values_in(value, (*path, key)) for key, value in items))
 
@@ -165,10 +167,9 @@ def test_shell_completion(typed, offered):
 
 def in_format_1(run):
     """Return a finished run's document, with each value under its key of the first release."""
-    document = json.loads(documents.dumps(run))
-    document["spec"]["wish"] = document["spec"].pop("gpu_filter")
+    document = in_version_4(run)
     for old, attempt in zip(document["attempts"], run.attempts, strict=True):
-        lease, meter = attempt.lease, attempt.lease.meter
+        lease, meter = attempt.lease, SimpleNamespace(**old["lease"]["meter"])
         old |= old.pop("lease") | {
             "phase": {"gone": "done"}[attempt.phase],
             "pod": lease.pod_id,
@@ -181,7 +182,7 @@ def in_format_1(run):
             "job_exit_code": attempt.job_exit_code,
             "collected": attempt.results == "home",
             "seen_unfinished": attempt.job.kind == "interrupted",
-            "may_revive": lease.starts_left > 0,
+            "may_revive": attempt.starts_left > 0,
         }
     return document
 
@@ -197,14 +198,16 @@ def test_what_version_1_stored_still_opens():
     (stored,) = Store().all()
     attempts = [(attempt.lease.offer.arch, attempt.blame) for attempt in stored.attempts]
     assert attempts == [("sm_120", "gpu"), ("sm_86", None)]
-    assert values_in(json.loads(document)) <= values_in(in_format_1(stored))
+    assert values_in(json.loads(document)) <= values_in(json.loads(json.dumps(in_format_1(stored))))
     Store().save(stored)
     assert Store().all() == [stored]
     assert podguard("logs", stored.id).stdout == "hello\n"
     assert [(each.name, each.arguments[0]) for each in Schedules().all()] == [("nightly", "job.py")]
-    assert memory.recall(stored.spec.software.image_key)[0].torch == "2.4.1+cu124"
+    assert known_builds.recall(stored.plan.software.image_key)[0].torch == "2.4.1+cu124"
     labels = {"podguard.build": (state / "label.json").read_text()}
-    stamp = label.read(Image("", "", {"Labels": labels}, (), ("base", "gate"), None, ()))
+    stamp = known_builds.read_label(
+        Image("", "", {"Labels": labels}, (), ("base", "gate"), None, ())
+    )
     assert (stamp.current, stamp.build.targets[-1]) == (True, "sm_90")
 
 

@@ -1,29 +1,29 @@
 import contextlib
-import logging
 import secrets
 import signal
 import sys
 import tempfile
 import time
 
-from podguard.agent_client.channel import AgentError, UnreachableError
-from podguard.agent_client.orders import job_of
-from podguard.leases.pod import Connections
-from podguard.plumbing import locks
-from podguard.plumbing.clock import Clock, Timeouts
+from podguard.model.attempt import Stage
+from podguard.model.run import RunState
+from podguard.model.store import Store
+from podguard.pods.channel import AgentError, UnreachableError
+from podguard.pods.pod import Accounts
 from podguard.providers.errors import ProviderError
 from podguard.providers.vast.provider import Vast
-from podguard.records.attempt import Stage
-from podguard.records.run import RunState
-from podguard.records.store import Store
-from podguard.runs import ownership, supervisor
-from podguard.runs.context import Context
-from podguard.runs.phases import STEPS
-from podguard.runs.phases.creating import create
-from podguard.service import launching
-from podguard_entrypoint.agent.protocol import PodSettings
+from podguard.service import launch
+from podguard.supervisor import ownership, phases
+from podguard.supervisor.context import RunContext
+from podguard.supervisor.loop import supervise
+from podguard.supervisor.orders import job_of
+from podguard.supervisor.phases.rental import create
+from podguard.system import locks, trace
+from podguard.system.clock import Clock, Timeouts
 from podguard_entrypoint.errors import PodguardError
-from tests.support.plans import plan_for
+from podguard_entrypoint.protocol import calls
+from podguard_entrypoint.protocol.messages import PodSettings
+from tests.support.plans import quote_for
 
 from .assumptions import ALL, ONLY_ON_VAST
 
@@ -33,13 +33,13 @@ TRANSIENT = (UnreachableError, AgentError, ProviderError)
 
 class LivePod:
     def __init__(self, context):
-        self.context, self.attempt, self.timeouts = context, context.run.current, context.timeouts
-        self._pod, self.channel = context.pod(self.attempt), context.channel(self.attempt)
+        self.context, self.attempt, self.timeouts = context, context.attempt, context.timeouts
+        self._pod, self.channel = context.pod, context.channel()
         self.id, self.provider = self._pod.id, self._pod.provider
 
     def soon(self, condition, seconds=180):
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not self.context.is_over_budget(self.attempt):
+        while time.monotonic() < deadline and not self.context.is_over_budget():
             with contextlib.suppress(*TRANSIENT):
                 if condition():
                     return True
@@ -65,19 +65,16 @@ class LivePod:
         return self.channel.status().boots
 
     def first_gate(self):
-        plan = PodSettings(60, 60, 60, lifetime=self.context.affordable_seconds(self.attempt))
-        order = {"job": self._job()._asdict(), "plan": plan._asdict()}
-        self.channel.call("configure", **order, downloads=None, fingerprints={})
+        settings = PodSettings(60, 60, 60, lifetime=self.context.affordable_seconds())
+        self.channel.call(calls.Configure(self._job(), settings))
         self.soon(lambda: self.channel.status().first_gate)
         return self.channel.status().first_gate
 
     def shell(self, script, may_be_cut_off=False):
         job, session = self._job()._replace(command=["sh", "-c", script]), secrets.token_hex(4)
         with contextlib.suppress(*TRANSIENT if may_be_cut_off else ()):
-            self.channel.call(
-                "exec_start", session=session, job=job._asdict(), interactive=False, terminal=None
-            )
-            self.channel.call("exec_read", session=session, offset=0)
+            self.channel.call(calls.ExecStart(session, job, interactive=False, terminal=None))
+            self.channel.call(calls.ExecRead(session, 0))
 
     def _job(self):
         return job_of(self.context.run, self.attempt)
@@ -87,13 +84,13 @@ class LivePod:
         return pod and pod.state
 
 
-def rent(context, plan):
-    for candidate in plan.usable[:5]:
-        create(context, candidate, plan.spec.terms)
+def rent(context, quote):
+    for candidate in quote.usable[:5]:
+        create(context, candidate, quote.plan.terms)
         while (attempt := context.run.current) and attempt.phase is not Stage.WORKING:
-            STEPS[attempt.phase](context, attempt)
+            phases.advance(context)
         if context.run.current:
-            return LivePod(context)
+            return LivePod(context.of(context.run.current))
         if context.run.rented:
             break
     raise PodguardError("no pod came up")
@@ -114,20 +111,19 @@ def try_all(pod):
 
 def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger("podguard").setLevel(logging.INFO)
     store, clock, timeouts = Store(), Clock(), Timeouts()
     with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
-        plan = plan_for(ARGUMENTS.split(), store)
-        stored = launching.commit(plan, store)
+        quote = quote_for(ARGUMENTS.split(), store)
+        stored = launch.commit(quote, store)
     # The run is on the books like any other, so a sweep finds its pod whatever happens here.
-    context = Context(stored, store, Connections(clock, timeouts))
+    context = RunContext(stored, store, Accounts(clock, timeouts))
     try:
-        with locks.held(ownership.lock_path(stored.id)):
-            failures = try_all(rent(context, plan))
+        print(f"Each call is in {stored.log_path}.", flush=True)
+        with locks.held(ownership.lock_path(stored.id)), trace.recording(stored.log_path):
+            failures = try_all(rent(context, quote))
     finally:
         store.request_cancel(stored.id, signal.SIGTERM, discard=True)
-        supervisor.supervise(stored.id, clock, timeouts)
+        supervise(stored.id, clock, timeouts)
         ended = store.find(stored.id)
         print(
             f"Spent ${ended.cost(time.time()):.3f}.",

@@ -3,16 +3,16 @@
 import os
 import time
 
-from podguard.providers.base import PodState
-from podguard_entrypoint.agent import protocol
-from podguard_entrypoint.files.tree import Entry
+from podguard.providers.provider import PodState
+from podguard_entrypoint.files.tree import Entry, Piece
+from podguard_entrypoint.protocol import calls, messages, wire
 
 from . import billing
 
 LOG_LINE = "podguard-was-here"
 OWN_POD = (
     "import os, sys; sys.path[0] = 'attempt-{}/agent.pyz'; "
-    "from podguard_entrypoint import own_pod; own_pod.recognise(os.environ).ways.{}()"
+    "from podguard_entrypoint import own_pod; own_pod.recognise(os.environ).termination.{}()"
 )
 
 
@@ -42,17 +42,15 @@ def the_balance_can_be_read(pod):
 
 def the_host_meets_the_cuda_floor_and_its_gpu_passes_the_first_gate(pod):
     report = pod.first_gate()
-    level = tuple(map(int, report["driver"]["cuda"].split(".")))
-    return level >= pod.attempt.lease.min_cuda and report["verdict"] in ("pass", "warn")
+    has_the_level = report.survey.driver.cuda >= pod.attempt.lease.min_cuda
+    return has_the_level and report.verdict in ("pass", "warn")
 
 
 def the_largest_piece_gets_through(pod):
-    piece = os.urandom(protocol.MAX_PIECE)
+    piece = os.urandom(wire.MAX_PIECE)
     entry = Entry("piece", len(piece) + 1, version="1")  # so that it stays a part, with a size
-    fields = {"tree": protocol.PROJECT, "pieces": [(entry, 0, len(piece))], "is_packed": False}
-    pod.channel.call("write", piece, **fields)
-    answer, _ = pod.channel.call("arrived", tree=protocol.PROJECT, entries=[entry])
-    return answer["sizes"] == [len(piece)]
+    pod.channel.call(calls.Write(messages.PROJECT, [Piece(entry, 0, len(piece))], False, piece))
+    return pod.channel.call(calls.Arrived(messages.PROJECT, [entry])).sizes == (len(piece),)
 
 
 def a_container_that_exits_is_restarted_and_keeps_its_volume(pod):

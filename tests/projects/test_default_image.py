@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from podguard.records.store import Store
+from podguard.model.store import Store
 from podguard_entrypoint import archive
 from tests.support import parts, write
 from tests.support.engines import import_the_default_image, running_engine
 from tests.support.indexes import Index
-from tests.support.plans import plan_for, refusal
+from tests.support.plans import quote_for, refusal
 from tests.support.rentals import podguard
 
 pytestmark = [pytest.mark.project, pytest.mark.timeout(1500), pytest.mark.xdist_group("default")]
@@ -24,8 +24,8 @@ OTHERS = (
 INSTALL = """if 1:
     import json, subprocess, sys
     sys.path.insert(0, "/given/agent.pyz")
-    from podguard_entrypoint.agent import installing, protocol
-    order = protocol.Install(**json.load(open("/given/order.json")))
+    from podguard_entrypoint.agent import installing
+    order = installing.Install(**json.load(open("/given/order.json")))
     subprocess.run(installing.command(sys.executable, order, "/tmp"), check=True)
     print(installing.result("/tmp")[0])"""
 
@@ -94,8 +94,8 @@ def test_what_is_installed_is_what_pip_would_leave_less_what_it_breaks(
             assert "Nothing was rented" in refusal("job.py"), lines
             return
         by_pip = versions_in(each["metadata"] for each in json.loads(report)["install"])
-        order = plan_for(["job.py"], Store()).spec.task.install
-        write({"order.json": json.dumps(order), "agent.pyz": archive.build()}, tmp_path)
+        order = quote_for(["job.py"], Store()).plan.task.install
+        write({"order.json": json.dumps(order._asdict()), "agent.pyz": archive.build()}, tmp_path)
         python = there("python", "-c", INSTALL).strip()
         after = versions_in(json.loads(there(python, "-m", "pip", "list", "--format=json")))
         there(python, "-m", "pip", "check")

@@ -17,8 +17,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from podguard.sim import filesystem
-from podguard.sim.scenario import ImageSpec
+from podguard.providers.sim import filesystem
+from podguard.providers.sim.scenario import ImageSpec
 from tests.support import ROOT, parts, run, write
 from tests.support.engines import SITE, import_image, root_file_system, running_engine
 from tests.support.machines import TORCH_AND_ITS_NEEDS, card, installed

@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 GUARD = ROOT / "tests" / "support" / "guard"
-CARD = ROOT / "launcher" / "podguard" / "sim" / "card"
+CARD = ROOT / "launcher" / "podguard" / "providers/sim/card"
 
 
 def cases(name):
@@ -29,7 +29,9 @@ def run(*command, env=None, timeout=500, **options):
         **options,
     )
     errors = done.stderr if options["text"] else done.stderr.decode(errors="replace")
-    assert not re.search(r'File ".*/(podguard_entrypoint|podguard(?!/sim/card))/', errors), errors
+    assert not re.search(
+        r'File ".*/(podguard_entrypoint|podguard(?!/providers/sim/card))/', errors
+    ), errors
     return done
 
 

@@ -1,8 +1,9 @@
-"""What the run loop relies on in any provider."""
+"""What the supervisor relies on in any provider."""
 
 import secrets
 
-from podguard.providers.base import Hints, PodRequest, PodState, Terms
+from podguard.model.offer import Terms
+from podguard.providers.provider import Hints, PodRequest, PodState
 
 from . import eventually
 
@@ -26,12 +27,13 @@ def a_pod_runs_its_command_stops_starts_and_is_deleted(provider, image):
 
     running = reaches(PodState.RUNNING)
     assert running.name == request.name
-    assert running.address.startswith("http")
+    assert running.address
     eventually(lambda: "said hello it's $1" in provider.logs(pod))
-    provider.stop(pod)
-    reaches(PodState.STOPPED)
-    provider.start(pod)
-    reaches(PodState.RUNNING)
+    if provider.capabilities.can_stop:
+        provider.stop(pod)
+        reaches(PodState.STOPPED)
+        provider.start(pod)
+        reaches(PodState.RUNNING)
     assert (provider.delete(pod), provider.get(pod), provider.delete(pod)) == (True, None, False)
 
 

@@ -10,7 +10,7 @@ import ctypes
 import json
 from unittest import mock
 
-from podguard_entrypoint.probes import nvidia
+from podguard_entrypoint.gate.probes import nvidia
 
 _UNKNOWN_FUNCTION = {"cu": 801, "nv": 3}
 # Machines with a GPU are rare, so a recording also holds what the probe does not ask.

@@ -2,17 +2,24 @@
 
 import contextlib
 import json
+import os
 import ssl
+import tempfile
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from podguard.agent_client.injection import new_certificate
+from podguard.pods.start_command import new_certificate
 
 from . import buckets, rentals
 from .downloads import Downloads
 from .indexes import Index
+from .rentals import share_compiled_code
+from .warm import server as warm
+
+share_compiled_code()
 
 
 @pytest.fixture
@@ -114,3 +121,23 @@ def bucket(s3, monkeypatch):
         for name, value in buckets.settings_for(folder.gateway.url).items():
             monkeypatch.setenv(name, value)
         yield folder
+
+
+@pytest.fixture(scope="session")
+def warm_server():
+    """Return a function that gives the server's address."""
+    with ExitStack() as stack:
+        address = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
+
+        def start():
+            if not os.path.exists(address):
+                stack.enter_context(warm.running(address, os.environ))
+            return address
+
+        yield start
+
+
+@pytest.fixture(autouse=True)
+def warm_if_slow(request, isolated, monkeypatch, warm_server):
+    if request.node.get_closest_marker("slow"):
+        monkeypatch.setenv(warm.ADDRESS, warm_server())

@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote
 
 from packaging.utils import canonicalize_name
 
-from podguard.sim import filesystem
-from podguard.sim.scenario import ImageSpec
+from podguard.providers.sim import filesystem
+from podguard.providers.sim.scenario import ImageSpec
 
 from . import write
 

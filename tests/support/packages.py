@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from podguard_entrypoint.tables import gpus, torch_builds
+from podguard_entrypoint.gate.tables import gpus, torch_builds
 
 from . import parts
 from .machines import card, environment, torch_files

@@ -1,56 +1,55 @@
 """A pod's real agent in this process, without a server, so that a test can act between requests."""
 
-import json
 import os
 import threading
 from pathlib import Path
 
-from podguard.agent_client.channel import AgentError, Channel
-from podguard.plumbing.clock import Timeouts
-from podguard.records.spec import ResultOptions
-from podguard.runs import copies
-from podguard.service.launching import unplanned
-from podguard_entrypoint.agent import baseline, protocol
+from podguard.model.request import Request
+from podguard.pods.channel import AgentError, Channel
+from podguard.service.launch import unplanned
+from podguard.supervisor import results as copies
+from podguard.system.clock import Timeouts
+from podguard_entrypoint.agent import baseline
+from podguard_entrypoint.agent.handlers import Handlers
 from podguard_entrypoint.agent.output import Output
 from podguard_entrypoint.agent.state import AgentState
-from podguard_entrypoint.agent.verbs import Verbs
 from podguard_entrypoint.agent.workflow import Workflow
 from podguard_entrypoint.files.tree import BadPathError, silent
+from podguard_entrypoint.protocol import messages, wire
 
 from .records import attempt_of
 
 
 class Pod(Channel):
-    def __init__(self, monkeypatch, **plan):
+    def __init__(self, monkeypatch, **settings):
         super().__init__(attempt_of().lease, Path())
         monkeypatch.setenv("TMPDIR", os.path.abspath("tmp"))
         monkeypatch.setattr(copies, "Channel", lambda *_: self)
         os.makedirs("volume/.podguard/run/attempt-1")
         self.state = AgentState("volume/.podguard/run/attempt-1")
-        self.state.update(plan=protocol.PodSettings(1, 1, 1, **plan))
+        self.state.update(settings=messages.PodSettings(1, 1, 1, **settings))
         self.job = Path(self.state.job_folder)
         self.job.mkdir()
         baseline.record(self.state)
         output = Output(f"{self.state.folder}/output", self.state.changed)
-        self._verbs = Verbs(self.state, output, Workflow(self.state, output))
+        self._handlers = Handlers(self.state, output, Workflow(self.state, output))
         self.meanwhile, self.bytes_moved, self.at_once, self.calls = lambda: None, 0, 1, 0
-        self.run = unplanned("run", "runpod", ResultOptions(os.path.abspath("outputs")))
+        self.run = unplanned("run", Request())
         self._turn = threading.Lock()
 
     def pieces_at_once(self):
         return self.at_once
 
-    def call(self, verb, data=b"", moved=0, **fields):
+    def call(self, call, moved=0):
         with self._turn:
             self.calls += 1
             self.meanwhile()
-        fields = json.loads(json.dumps(fields)) | ({"data": data} if data else {})
         try:
-            answer, payload = getattr(self._verbs, verb)(**fields)
+            answer = wire.pack(self._handlers.answer(wire.unpack(type(call), wire.pack(call))))
         except BadPathError as error:
             raise AgentError(str(error)) from None
-        self.bytes_moved += moved + len(payload)
-        return json.loads(json.dumps(answer)), payload
+        self.bytes_moved += moved + len(answer.partition(b"\n")[2])
+        return call.read_answer(answer)
 
     def copies(self):
         """As a supervisor that has just taken the run up would make them."""

@@ -2,24 +2,25 @@
 
 from dataclasses import replace
 
-from podguard.providers.base import Offer, Terms
-from podguard.providers.registration import Endpoint
-from podguard.records.attempt import Attempt
-from podguard.records.lease import Lease
-from podguard.records.spec import ResultOptions
-from podguard.service.launching import unplanned
+from podguard.model.attempt import Attempt
+from podguard.model.lease import Lease
+from podguard.model.offer import Endpoint, Offer, Terms
+from podguard.model.plan import Plan
+from podguard.model.request import Request
+from podguard.model.run import Run
 
 
-def run_of(*, restartable=False, volume=None):
-    run = unplanned("id", "runpod", ResultOptions("", restartable=restartable))
-    run.spec = replace(run.spec, terms=Terms(volume=volume))
-    return run
+def run_of(*, volume=None, **options):
+    """Return the run `id`, whose request has these options."""
+    plan = Plan(Request(**options), Endpoint("runpod"), Terms(volume=volume))
+    return Run("id", replace(plan, timeout=plan.request.timeout or plan.timeout), 0)
 
 
-def lease_of(**facts):
+def lease_of(holder="id", **facts):
     offer = Offer("a40", "NVIDIA A40", "sm_86", 48, 0.4)
-    return Lease("name", "id", Endpoint("runpod"), offer, 0, **facts)
+    return Lease("name", holder, Endpoint("runpod"), offer, 0, **facts)
 
 
 def attempt_of(lease=None, **facts):
-    return Attempt(1, lease or lease_of(pod_id="pod"), **facts)
+    lease = lease or lease_of(pod_id="pod")
+    return Attempt(lease.payer, 1, lease, **facts)

@@ -11,7 +11,7 @@ import zipfile
 
 import urllib3
 
-from podguard.plumbing.ports import free_port
+from podguard.system.transport import free_port
 
 from . import eventually, parts, run
 

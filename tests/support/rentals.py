@@ -10,18 +10,20 @@ import sys
 import time
 from pathlib import Path
 
-from podguard.plumbing.clock import Clock, Timeouts
-from podguard.records.store import Store
-from podguard.runs import checkpoints
-from podguard.runs.report import report_of
-from podguard.runs.supervisor import supervise
-from podguard.service import launching
-from podguard.sim import scenario
-from podguard.sim.server import Simulator
-from podguard.sim.world import ACCOUNT_KEY
+from podguard.model.store import Store
+from podguard.providers.sim import scenario
+from podguard.providers.sim.pod import SimulatedPod
+from podguard.providers.sim.server import Simulator
+from podguard.providers.sim.world import ACCOUNT_KEY
+from podguard.service import launch
+from podguard.supervisor import checkpoints
+from podguard.supervisor.loop import supervise
+from podguard.supervisor.reports import report_of
+from podguard.system.clock import Clock, Timeouts
 
-from . import eventually, run, write
-from .plans import plan_for
+from . import CARD, eventually, run, write
+from .plans import quote_for
+from .warm import server as warm
 
 PODGUARD = (sys.executable, "-P", "-m", "podguard")
 A40, BLACKWELL, RTX_4090 = "NVIDIA A40", "NVIDIA RTX PRO 4000 Blackwell", "NVIDIA GeForce RTX 4090"
@@ -39,8 +41,13 @@ QUICK = {
 }
 
 
+def _podguard():
+    return (*warm.CLIENT, "podguard") if warm.ADDRESS in os.environ else PODGUARD
+
+
 def podguard(*arguments, **options):
-    return run(*PODGUARD, *arguments, **options)
+    has_own_limits = "preexec_fn" in options
+    return run(*(PODGUARD if has_own_limits else _podguard()), *arguments, **options)
 
 
 def podguard_json(*arguments, **options):
@@ -51,6 +58,21 @@ def podguard_json(*arguments, **options):
 
 def simulator(**changes):
     return Simulator(dataclasses.replace(scenario.Scenario(), **{**QUICK, **changes}))
+
+
+def share_compiled_code():
+    """Spare this process's simulated pods the compiling. A benchmark must not do so."""
+    usual = SimulatedPod._environment
+
+    def environment(*arguments):
+        env = usual(*arguments)
+        if env["PYTHONPATH"] == str(CARD):
+            env["PYTHONPATH"] = os.pathsep.join(
+                [str(Path(__file__).with_name("compiled")), str(CARD)]
+            )
+        return env
+
+    SimulatedPod._environment = environment
 
 
 def settings_for(simulator):
@@ -79,14 +101,14 @@ def run_job(source, *options, **more):
 def supervise_here(source, *options, clock=None, **waits):
     """Drive the run `id` in this process, with short waits, until it ends or is held."""
     write({"job.py": source})
-    launching.commit(plan_for(["job.py", *options], Store()), Store(), "id")
+    launch.commit(quote_for(["job.py", *options], Store()), Store(), "id")
     supervise("id", clock or Clock(), dataclasses.replace(TIMEOUTS, **waits))
     return Store().find("id").conclusion
 
 
 def said():
     """Return all that the run `id` has told its watchers."""
-    return "\n".join(event["text"] for _, event in Store().events("id"))
+    return "\n".join(notice.text for _, notice in Store().notices("id"))
 
 
 def attempts(key):
@@ -99,7 +121,7 @@ def blames(done):
 
 
 def start(*arguments, command="run"):
-    words = [*PODGUARD, command, *map(str, arguments)]
+    words = [*_podguard(), command, *map(str, arguments)]
     return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

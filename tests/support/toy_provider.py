@@ -6,15 +6,15 @@ import signal
 import subprocess
 from pathlib import Path
 
-from podguard.plumbing.ports import free_port
-from podguard.providers.base import Offer, Pod, PodState, Provider
-from podguard.providers.registration import Endpoint, KeySource, Registration
-from podguard_entrypoint.own_pod import Call, Ways
+from podguard.model.offer import Endpoint, Offer
+from podguard.providers.provider import Capabilities, Pod, PodState, Provider
+from podguard.providers.registration import KeySource, Registration
+from podguard.system.transport import free_port
+from podguard_entrypoint.own_pod import ApiCall, SelfTermination
 
 
 class Toy(Provider):
     title = "Toy"
-    answers_at_once = True
 
     def __init__(self, endpoint, *_):
         self._url = endpoint.url
@@ -45,8 +45,12 @@ class Toy(Provider):
 
     def start(self, pod):
         request = self._requests[pod]
-        own = {"PATH": os.environ["PATH"], "HOME": os.environ["HOME"], "TOY_POD": pod}
-        own |= {"TOY_POD_KEY": "the pod's", "PODGUARD_POD_DIR": os.path.abspath(f"../v/p/r/{pod}")}
+        os.makedirs(disk := os.path.abspath(f"../{pod}.disk"), exist_ok=True)
+        own = {"PATH": os.environ["PATH"], "HOME": disk, "TMPDIR": disk, "TOY_POD": pod}
+        own |= {
+            "TOY_POD_KEY": "the pod's",
+            "PODGUARD_POD_DIR": os.path.abspath(f"../{pod}.volume/.podguard/run/attempt-1"),
+        }
         own |= {"PODGUARD_POD_HOST": "127.0.0.1", "PODGUARD_POD_PORT": str(self._ports[pod])}
         with open(f"../{pod}.log", "ab") as log:
             self._processes[pod] = subprocess.Popen(
@@ -63,9 +67,11 @@ class Toy(Provider):
         self.stop(pod)
         return bool(self._requests.pop(pod, None))
 
-    def ways_to_end(self):
+    def self_termination(self):
         url = self._url + "/pods/${TOY_POD}"
-        return Ways("TOY_POD_KEY", (Call("DELETE", url),), (Call("POST", f"{url}/stop"),))
+        return SelfTermination(
+            "TOY_POD_KEY", (ApiCall("DELETE", url),), (ApiCall("POST", f"{url}/stop"),)
+        )
 
 
 REGISTRATION = Registration(
@@ -73,5 +79,6 @@ REGISTRATION = Registration(
     lambda variables: Endpoint("toy", variables.get("TOY_URL", "")),
     Toy,
     KeySource("TOY_KEY", "set TOY_KEY"),
+    Capabilities(answers_at_once=True),
     variables=("TOY_URL",),
 )

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from podguard.plumbing.ports import free_port
+from podguard.system.transport import free_port
 from tests.support import eventually, parts, run, write
 from tests.support.rentals import podguard, start
 

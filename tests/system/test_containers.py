@@ -12,9 +12,10 @@ import docker
 import pytest
 
 from podguard import providers
+from podguard.model.offer import Endpoint
+from podguard.model.store import Store
 from podguard.providers.docker.provider import DockerProvider
-from podguard.records.store import Store
-from podguard.sim.pod import SimulatedPod
+from podguard.providers.sim.pod import SimulatedPod
 from podguard_entrypoint import archive
 from tests.support import ROOT, conformance, eventually, run, write
 from tests.support.drawn_jobs import Direct, at_home, draw
@@ -318,7 +319,7 @@ def test_what_ssh_complains_of_is_passed_on(over_ssh):
 
 @pytest.mark.parametrize("check", conformance.CHECKS)
 def test_the_provider_conforms(engine, check):
-    check(DockerProvider(engine.host), "shell")
+    check(providers.connect(Endpoint("docker", engine.host)), "shell")
 
 
 def test_a_job_runs_in_an_unmodified_container(engine):

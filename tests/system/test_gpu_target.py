@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from podguard.sim import filesystem
-from podguard.sim.scenario import ImageSpec
+from podguard.providers.sim import filesystem
+from podguard.providers.sim.scenario import ImageSpec
 from tests.support import ROOT, driver_answers, run
 from tests.support.machines import TORCH_AND_ITS_NEEDS, card, environment, installed
 

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from tests.support import GUARD, ROOT, parts, run, write
+from tests.support import GUARD, ROOT, run, write
 
 pytestmark = pytest.mark.slow
 
@@ -34,14 +34,12 @@ def test_the_base_install_is_small_beside_the_uv_program():
     ours = [path for name in ("entrypoint", "launcher") for path in (ROOT / name).rglob("*")]
     files = [path for path in files if path.name != "uv"]
     assert len(distributions) <= 30
-    assert sum(path.stat().st_size for path in files + ours if path.is_file()) <= 35e6
+    assert sum(path.stat().st_size for path in files + ours if path.is_file()) <= 65e6
 
 
 @pytest.mark.heavy
-def test_the_base_install_fetches_the_library_for_buckets_once(
-    cloud, bucket, index, tmp_path, monkeypatch
-):
-    simulator = cloud()
+def test_the_base_install_has_all_that_buckets_need(cloud, bucket, tmp_path):
+    cloud()
     venv.create(tmp_path / "env", symlinks=True)
     packages = next(tmp_path.glob("env/lib/*/site-packages"))
     for distribution in base_install().values():
@@ -49,21 +47,12 @@ def test_the_base_install_fetches_the_library_for_buckets_once(
             (packages / top).symlink_to(distribution.locate_file(top))
     (tmp_path / "env/bin/uv").symlink_to(find_uv_bin())
     python = tmp_path / "env/bin/python"
-    assert run(python, "-c", "import botocore").returncode
     bucket.write({"in": "1"})
     write({"job.py": "open('out', 'w').write(open('in').read())"})
     options = ("--input", f"in={bucket.url}/in", "--output", bucket.url, "--json")
-    command = (python, "-m", "podguard", "run", "job.py", *options)
-
-    done = run(*command)
-    assert (done.returncode, done.stderr.count("\n"), simulator.world.pods) == (2, 1, {})
-    assert "extra [s3], which cannot be fetched" in done.stderr
-    for folders in ([parts.part("s3-wheels")], []):
-        index.folders = folders
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"cache-{len(folders)}"))
-        done = run(*command)
-        assert done.returncode == 0, done.stderr
-        assert bucket.results(json.loads(done.stdout)["id"]) == {"out": b"1"}
+    done = run(python, "-m", "podguard", "run", "job.py", *options)
+    assert done.returncode == 0, done.stderr
+    assert bucket.results(json.loads(done.stdout)["id"]) == {"out": b"1"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -11,10 +11,10 @@ import sys
 import pytest
 from ruamel.yaml import YAML
 
-from podguard.images.contents import Contents
 from podguard.images.facts import ImageFacts
-from podguard.kubernetes.workloads import Guard
-from podguard.sim.scenario import ImageSpec
+from podguard.images.guess import Contents
+from podguard.offline.kubernetes.workloads import Guard
+from podguard.providers.sim.scenario import ImageSpec
 from tests.support import ROOT, eventually, parts, run, write
 from tests.support.machines import card, environment, torch_files
 from tests.support.rentals import podguard

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from podguard.sim.scenario import Fault, GpuSpec
+from podguard.providers.sim.scenario import Fault, GpuSpec
 from tests.live.assumptions import ALL, ONLY_ON_VAST
 from tests.support import ROOT, run
 from tests.support.rentals import A40

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from podguard.sim.filesystem import claim_torch
-from podguard.sim.scenario import ImageSpec
+from podguard.providers.sim.filesystem import claim_torch
+from podguard.providers.sim.scenario import ImageSpec
 from podguard_entrypoint import archive
 from tests.support import GUARD, ROOT, parts, run, write
 from tests.support.machines import UP_TO_HOPPER, card, environment

@@ -8,10 +8,11 @@ from typing import Iterator
 
 from ..files.local import link_or_copy, remove_path, walk
 from ..files.tree import is_within
-from ..probes.files import entries, hugging_face_home
-from ..tables import load
+from ..gate.probes.files import entries, hugging_face_home
+from ..gate.tables import load
+from ..protocol.messages import PROJECT
+from ..protocol.wire import checksum
 from .places import Places, below
-from .protocol import PROJECT, checksum
 from .state import AgentState, own_folder
 
 _LOGIN = "login-of-the-hub"
@@ -78,10 +79,12 @@ def put_away(state: AgentState) -> None:
 
 def _on_the_volume(state: AgentState) -> Iterator[tuple[str, str]]:
     """Yield each declared cache that would go with its run or pod, and its place between them."""
-    plan, places = state.plan, Places(state)
-    for given, path in zip(plan.cache, places.declared) if plan and plan.lasting_volume else ():
+    settings, places = state.settings, Places(state)
+    for given, path in (
+        zip(settings.cache, places.declared) if settings and settings.lasting_volume else ()
+    ):
         if places.root_of(path).name != "volume":
-            name = checksum(ascii((plan and plan.project, given)).encode())[:16]
+            name = checksum(ascii((settings and settings.project, given)).encode())[:16]
             yield path, os.path.join(os.path.dirname(state.run_folder), "caches", name)
 
 

@@ -6,13 +6,14 @@ import contextlib
 import math
 import time
 
-from ..own_pod import Ways
+from ..files.manifests import digest_of
+from ..own_pod import SelfTermination
+from ..protocol.buckets import WAIT_AFTER_DELIVERY
+from ..protocol.messages import GRACE, AgentPhase, Ending
 from . import clock
-from .buckets.orders import WAIT_AFTER_DELIVERY
-from .protocol import AgentPhase, Ending
-from .snapshots import JobFiles, digest_of
+from .snapshots import JobFiles
 from .state import AgentState
-from .workflow import GRACE, Workflow
+from .workflow import Workflow
 
 _TICK = 0.2
 _LINGER_PAST_BUDGET = 60.0
@@ -20,7 +21,7 @@ _LONGEST_PAUSE = 60.0
 
 
 def enforce(
-    state: AgentState, workflow: Workflow, wait_for_launcher: float, pod: Ways | None
+    state: AgentState, workflow: Workflow, wait_for_launcher: float, pod: SelfTermination | None
 ) -> None:
     """Watch the clocks. Returns only where there is no provider to ask, and exiting will do."""
     pause = 1.0
@@ -43,19 +44,19 @@ def enforce(
 
 def overdue(state: AgentState, now: float) -> str | None:
     """Return the limit that the work in progress has reached, if any."""
-    plan = state.plan
-    if plan is None or state.phase == AgentPhase.ENDED or state.ending:
+    settings = state.settings
+    if settings is None or state.phase == AgentPhase.ENDED or state.ending:
         return None
     if state.expires and now >= state.expires:
         return Ending.BUDGET
-    if state.phase == AgentPhase.RUNNING and now - state.since >= plan.timeout:
+    if state.phase == AgentPhase.RUNNING and now - state.since >= settings.timeout:
         return Ending.TIMEOUT
-    still_for = (state.usage or {}).get("still_for", 0)
+    still_for = state.usage.still_for if state.usage else 0
     if state.phase == AgentPhase.RUNNING and still_for >= (state.idle_timeout or math.inf):
         return Ending.IDLE
     if (
         state.phase == AgentPhase.SETUP
-        and now - state.since >= plan.setup_timeout + state.time_for_checkpoint
+        and now - state.since >= settings.setup_timeout + state.time_for_checkpoint
     ):
         return Ending.SETUP_TIMEOUT
     return None
@@ -63,14 +64,14 @@ def overdue(state: AgentState, now: float) -> str | None:
 
 def is_abandoned(state: AgentState, now: float, wait_for_launcher: float) -> bool:
     """Whether the pod has waited long enough for a launcher that does not come."""
-    plan = state.plan
+    settings = state.settings
     if state.dismissed:
         return True
     if state.kept_until is not None and (now < state.kept_until or not state.holds_results):
         return now >= state.kept_until
     if (
         state.phase in (AgentPhase.NEW, AgentPhase.GATING, AgentPhase.GATED, AgentPhase.READY)
-        or plan is None
+        or settings is None
     ):
         return bool(now - state.contact >= wait_for_launcher)
     if state.phase == AgentPhase.ENDED and state.holds_results and now < (state.sending_until or 0):
@@ -79,8 +80,8 @@ def is_abandoned(state: AgentState, now: float, wait_for_launcher: float) -> boo
     unkillable_since = state.ending_since + GRACE if state.ending_since else math.inf
     idle_since = state.since if state.phase == AgentPhase.ENDED else unkillable_since
     is_delivered = state.delivered and not state.holds_results
-    linger = min(plan.linger, WAIT_AFTER_DELIVERY) if is_delivered else plan.linger
-    longest_wait = max(linger, plan.keep_on_failure if state.exit_code != 0 else 0)
+    linger = min(settings.linger, WAIT_AFTER_DELIVERY) if is_delivered else settings.linger
+    longest_wait = max(linger, settings.keep_on_failure if state.exit_code != 0 else 0)
     if state.expires and now >= state.expires:
         longest_wait = min(longest_wait, _LINGER_PAST_BUDGET)
     return bool(now - max(state.contact, idle_since) >= longest_wait)
@@ -93,9 +94,9 @@ def _begins_to_leave(state: AgentState, wait_for_launcher: float) -> bool:
         return is_leaving
 
 
-def _leave(state: AgentState, files: JobFiles, pod: Ways) -> bool:
+def _leave(state: AgentState, files: JobFiles, pod: SelfTermination) -> bool:
     """Delete the pod if that loses nothing, else stop it. Return whether it is being stopped."""
-    plan = state.plan
+    settings = state.settings
     with contextlib.suppress(OSError):  # most commands of `exec` only look
         if state.collected and state.collected == digest_of(files.final(any_size=True)):
             state.update(holds_results=False)
@@ -105,6 +106,6 @@ def _leave(state: AgentState, files: JobFiles, pod: Ways) -> bool:
         files.move_to_volume()
     if pod.stop():
         return True
-    if plan and plan.lasting_volume:
+    if settings and settings.lasting_volume:
         pod.delete()
     return False

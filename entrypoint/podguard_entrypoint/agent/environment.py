@@ -1,14 +1,16 @@
-"""The variables and the `python` that setup, the gate and the job all get."""
+"""What setup, the gate and the job all get: variables, a `python`, and a pip that can install."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import shlex
 
-from ..probes import pythons, resources
+from ..gate.probes import pythons, resources
+from ..gate.probes.files import entries
+from ..protocol.messages import JobOrder
 from . import caches
-from .protocol import JobOrder
 from .state import AgentState, own_folder
 
 # Unlike `python -m pip`, this does not let a types.py in the project shadow Python's own.
@@ -18,6 +20,7 @@ _PIP = (
 )
 _RAM_FOR_FAST_DOWNLOADS = 64e9  # in that mode, hf_xet has been seen to take 20 GB
 _SHIMS = {"python": (), "python3": (), "pip": ("-c", _PIP), "pip3": ("-c", _PIP)}
+_DEBIAN_PACKAGES = "/usr/lib/python3/dist-packages"
 
 
 def for_job(job: JobOrder, state: AgentState) -> dict[str, str]:
@@ -59,6 +62,23 @@ def choose_python(job: JobOrder, state: AgentState, found: str | None) -> None:
         state.update(python=found)
 
 
+def allow_debian_upgrades() -> None:
+    """Let pip upgrade a package that Debian or Ubuntu installed into the image's Python.
+
+    Such a package has no list of its files, so pip cannot remove it and gives up. A list that names
+    only its metadata lets pip go on, and the new version lands in /usr/local, which comes first.
+    """
+    for entry in entries(_DEBIAN_PACKAGES):
+        with contextlib.suppress(OSError):
+            if entry.name.endswith(".egg-info") and entry.is_file():
+                os.rename(entry.path, f"{entry.path}.file")
+                os.renames(f"{entry.path}.file", os.path.join(entry.path, "PKG-INFO"))
+            if entry.name.endswith(".egg-info"):
+                _list_files(entry.path, "installed-files.txt", "{name}\n")
+            elif entry.name.endswith(".dist-info"):
+                _list_files(entry.path, "RECORD", "{folder}/{name},,\n")
+
+
 def _shims(python: str) -> str:
     """Return a folder of commands that lead to a Python, on a disk that is sure to allow chmod."""
     name = hashlib.sha256(os.fsencode(python)).hexdigest()[:8]
@@ -71,3 +91,11 @@ def _shims(python: str) -> str:
                 file.write(f'#!/bin/sh\nexec {shlex.join([python, *arguments])} "$@"\n')
             os.chmod(path, 0o755)
     return folder
+
+
+def _list_files(folder: str, listing: str, line: str) -> None:
+    names = [entry.name for entry in entries(folder)]
+    if listing not in names:
+        lines = (line.format(folder=os.path.basename(folder), name=n) for n in (*names, listing))
+        with open(os.path.join(folder, listing), "w") as file:
+            file.writelines(lines)

@@ -82,9 +82,10 @@ def hand_over() -> None:
     """Become the agent. Unpacked, each module is compiled once and not by every child."""
     sys.path[0] = os.path.expanduser("~/.podguard-agent")  # setup may well empty /tmp
     zipfile.ZipFile("agent.pyz").extractall(sys.path[0])
+
     from podguard_entrypoint.agent.main import main
 
-    main()
+    main(setting, read_body)
 
 
 def tls_contexts() -> "list[ssl.SSLContext]":

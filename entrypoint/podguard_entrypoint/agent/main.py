@@ -6,30 +6,32 @@ import base64
 import os
 import signal
 import threading
-from typing import NoReturn
+from functools import partial
+from typing import Callable, NoReturn
 
 from ..container.process import act_as_init
-from ..own_pod import Ways
+from ..own_pod import SelfTermination
+from ..protocol.messages import AgentPhase, Ending
 from . import deadlines
-from .loader import setting
+from .handlers import Handlers
 from .output import Output
-from .protocol import AgentPhase, Ending
-from .server import Server
+from .server import BodyReader, Server
 from .state import AgentState
-from .verbs import Verbs
 from .workflow import Workflow
 
 _TIME_TO_SAVE = 8.0
 
 
-def main() -> NoReturn:
+def main(setting: Callable[[str], str], read_body: BodyReader) -> NoReturn:
+    """Be the agent, with the loader's ways to read a setting and the body of a request."""
+    serve = partial(_serve, setting, read_body)
     if os.getpid() == 1:
-        os._exit(act_as_init(_serve)[0])
-    _serve()
+        os._exit(act_as_init(serve)[0])
+    serve()
     os._exit(0)
 
 
-def _serve() -> None:
+def _serve(setting: Callable[[str], str], read_body: BodyReader) -> None:
     # Only in a container is the first process our parent: ourselves as init, or the runtime's.
     state = AgentState(setting("DIR"), has_own_container=os.getppid() == 1)
     output = Output(os.path.join(state.folder, "output"), state.changed)
@@ -53,9 +55,13 @@ def _serve() -> None:
         signal.signal(number, lambda n, _: threading.Thread(target=shut_down, args=(n,)).start())
 
     pem = os.path.join(state.folder, "tls.pem") if setting("TLS") else None
-    verbs = Verbs(state, output, workflow)
+    handlers = Handlers(state, output, workflow)
     address = (setting("HOST"), int(setting("PORT")))
-    server = Server(address, setting("SECRET"), pem, verbs, state.note_contact)
+    server = Server(address, setting("SECRET"), pem, handlers, state.note_contact, read_body)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    ways = Ways.from_json(base64.b64decode(setting("WAYS")).decode()) if setting("WAYS") else None
-    deadlines.enforce(state, workflow, float(setting("WAIT")), ways)
+    termination = (
+        SelfTermination.from_json(base64.b64decode(setting("WAYS")).decode())
+        if setting("WAYS")
+        else None
+    )
+    deadlines.enforce(state, workflow, float(setting("WAIT")), termination)

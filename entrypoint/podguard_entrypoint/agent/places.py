@@ -8,14 +8,12 @@ import re
 from typing import Callable, Dict, Iterable, NamedTuple
 
 from ..files.manifests import CHECKPOINT
+from ..files.software import is_environment
 from ..files.tree import is_within
-from ..tables import load
+from ..gate.tables import load
 from .state import AgentState, own_folder
 
 _AGENTS_FILES = re.compile(r"attempt-([0-9a-z-]+-)?\d+|(baseline|finished)\.json.*|\.podguard")
-_IN_A_VENV = frozenset(
-    {"pyvenv.cfg", "CACHEDIR.TAG", "bin", "etc", "include", "lib", "lib64", "man", "share"}
-)
 
 Statuses = Dict[str, os.stat_result]
 
@@ -38,7 +36,7 @@ class Scan(NamedTuple):
 
 class Places:
     def __init__(self, state: AgentState) -> None:
-        plan, job = state.plan, state.job_folder
+        settings, job = state.settings, state.job_folder
         self._state = state
         self.home = os.path.realpath(os.path.expanduser("~"))
         temporary = os.environ.get("TMPDIR") or "/tmp"
@@ -51,9 +49,9 @@ class Places:
             Root("disk", "/", "/"),
         ]
         self.checkpoint = (
-            self.resolve(plan.checkpoint_dir) if plan and plan.checkpoint_dir else None
+            self.resolve(settings.checkpoint_dir) if settings and settings.checkpoint_dir else None
         )
-        self.declared = [self.resolve(path) for path in (plan.cache if plan else ())]
+        self.declared = [self.resolve(path) for path in (settings.cache if settings else ())]
         self.caches = caches_among(
             [*map(self.resolve, state.tool_caches), *self.declared],
             [root.path for root in self.roots],
@@ -81,8 +79,8 @@ class Places:
         return os.path.join(root.shown, below(path, root.path))
 
     def outlasts_the_pod(self, path: str) -> bool:
-        plan = self._state.plan
-        return bool(plan and plan.lasting_volume) and is_within(path, self._state.volume)
+        settings = self._state.settings
+        return bool(settings and settings.lasting_volume) and is_within(path, self._state.volume)
 
     def scan(self, more_caches: Iterable[str] = ()) -> Scan:
         """Return all that is not a cache or installed software.
@@ -102,10 +100,10 @@ class Places:
         apart = {state.volume, os.path.realpath(own_folder())}
         apart.add(os.path.join(os.path.dirname(state.run_folder), "caches"))
 
-        def is_ours(folder: str, name: str) -> bool:
+        def is_internal(folder: str, name: str) -> bool:
             return folder == state.run_folder and bool(_AGENTS_FILES.fullmatch(name))
 
-        return search(tops, apart, {*self.caches, *more_caches}, state.job_folder, is_ours)
+        return search(tops, apart, {*self.caches, *more_caches}, state.job_folder, is_internal)
 
 
 def caches_among(named: list[str], roots: list[str]) -> set[str]:
@@ -120,7 +118,7 @@ def search(
     apart: set[str],
     caches: set[str],
     must_read: str | None,
-    is_ours: Callable[[str, str], bool],
+    is_internal: Callable[[str, str], bool],
 ) -> Scan:
     """Return all under the tops that is not set apart, a cache or installed software."""
     home = os.path.realpath(os.path.expanduser("~"))
@@ -144,23 +142,10 @@ def search(
         found.folders.add(folder)
         is_near_the_top = folder.count("/") < 3
         for name, child in children.items():
-            is_the_systems = is_near_the_top and system.fullmatch(child.path)
-            if not (child.path in apart or is_the_systems or is_ours(folder, name)):
+            is_system_path = is_near_the_top and system.fullmatch(child.path)
+            if not (child.path in apart or is_system_path or is_internal(folder, name)):
                 _sort(found, pending, child, caches, software)
     return found
-
-
-def is_of_the_system(path: str) -> bool:
-    return bool(re.match(f"({'|'.join(load('files')['system'])})(/|$)", path))
-
-
-def is_environment(folder: str, names: Iterable[str] | None = None) -> bool:
-    """Whether a folder holds only installed packages. After `python -m venv .` it has more."""
-    names = _children_of(folder, must_be_read=False) if names is None else names
-    if "pyvenv.cfg" in names:
-        return all(each in _IN_A_VENV or each[0] == "." for each in names)
-    parent, name = os.path.split(folder)
-    return "conda-meta" in names or (name in _IN_A_VENV and os.path.exists(f"{parent}/pyvenv.cfg"))
 
 
 def statuses_under(top: str) -> Statuses:

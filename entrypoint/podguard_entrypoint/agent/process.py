@@ -10,9 +10,9 @@ import threading
 import time
 from typing import IO, Callable, Mapping, Sequence
 
-from ..probes import processes
+from ..gate.probes import processes
+from ..protocol.wire import STDERR, STDOUT
 from .output import Output
-from .protocol import STDERR, STDOUT
 
 _STRAGGLERS_GRACE = 5.0
 # The shell gives a missing or unrunnable command the usual message and code.
@@ -35,27 +35,27 @@ class Process:
         # Text is UTF-8 on the wire, and stays so in an image whose locale is not.
         words = [_encoded(word) for word in (*_THROUGH_SHELL, *command)]
         variables = {_encoded(name): _encoded(value) for name, value in env.items()}
-        ours, theirs = _open_terminal(terminal) if terminal else (None, None)
+        parent_end, child_end = _open_terminal(terminal) if terminal else (None, None)
         ordered = None
         with contextlib.suppress(OSError, AttributeError):
-            from .ordered_pipes import OrderedPipes  # which needs fcntl
+            from .output import OrderedPipes  # which needs fcntl
 
             ordered = OrderedPipes() if in_order else None
         self._process = subprocess.Popen(
             words,
-            stdin=theirs or (subprocess.PIPE if interactive else subprocess.DEVNULL),
-            stdout=ordered.stdout if ordered else theirs or subprocess.PIPE,
-            stderr=ordered.stderr if ordered else theirs or subprocess.PIPE,
+            stdin=child_end or (subprocess.PIPE if interactive else subprocess.DEVNULL),
+            stdout=ordered.stdout if ordered else child_end or subprocess.PIPE,
+            stderr=ordered.stderr if ordered else child_end or subprocess.PIPE,
             env=variables,
             cwd=cwd,
             start_new_session=True,
             preexec_fn=_adopt_terminal if terminal else None,  # noqa: PLW1509
             bufsize=0,
         )
-        if theirs:
-            os.close(theirs)
-        self.stdin = ours or self._process.stdin
-        pipes = (ours or self._process.stdout, self._process.stderr)
+        if child_end:
+            os.close(child_end)
+        self.stdin = parent_end or self._process.stdin
+        pipes = (parent_end or self._process.stdout, self._process.stderr)
         self._output, self._ordered = output, ordered
         plain = [(pipe, stream) for pipe, stream in zip(pipes, streams) if pipe]
         self._copier = ordered.follow(output) if ordered else output.follow(plain)
@@ -125,9 +125,9 @@ def _encoded(text: str) -> bytes:
 
 
 def _open_terminal(size: Sequence[int]) -> tuple[IO[bytes], int]:
-    ours, theirs = os.openpty()
-    _set_size(ours, size)
-    return os.fdopen(ours, "r+b", buffering=0), theirs
+    parent_end, child_end = os.openpty()
+    _set_size(parent_end, size)
+    return os.fdopen(parent_end, "r+b", buffering=0), child_end
 
 
 def _set_size(terminal: int, size: Sequence[int]) -> None:

@@ -14,9 +14,9 @@ from ..files.local import entry_at, open_unnoticed
 from ..files.manifests import DELETED, Listing
 from ..files.names import relative_link
 from ..files.tree import Entry, folders_of, is_within
+from ..protocol.messages import ELSEWHERE
 from . import baseline
 from .places import Places, Statuses, below, statuses_under
-from .protocol import ELSEWHERE
 from .state import AgentState
 
 _MOST_NAMED = 20
@@ -49,9 +49,9 @@ class Results:
         """The name of each folder outside the job's that is asked for, or linked to."""
         self._follow_links()
         named, self._missing = self._named()
-        self._is_narrowed = bool(state.plan and state.plan.collect and not self._missing)
+        self._is_narrowed = bool(state.settings and state.settings.collect and not self._missing)
         if top := places.checkpoint:
-            given = (state.plan and state.plan.checkpoint_dir) or ""
+            given = (state.settings and state.settings.checkpoint_dir) or ""
             self._add_alias(os.path.join(state.job_folder, os.path.expanduser(given)), given)
             self._made = {p: each for p, each in self._made.items() if not is_within(p, top)}
             named.update(statuses_under(top) if checkpoint is None else checkpoint)
@@ -125,7 +125,7 @@ class Results:
     def _named(self) -> tuple[Statuses, list[str]]:
         """Return what --collect names, and its patterns that match nothing that the job wrote."""
         job, named, missing = self._state.job_folder, {}, []
-        for pattern in self._state.plan.collect if self._state.plan else ():
+        for pattern in self._state.settings.collect if self._state.settings else ():
             exact = os.path.join(job, os.path.expanduser(pattern))
             wild = os.path.join(glob.escape(job), os.path.expanduser(pattern))
             found: Statuses = {}

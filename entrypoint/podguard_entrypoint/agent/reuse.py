@@ -12,14 +12,14 @@ from typing import Any, Iterable, Sequence
 from .. import storage
 from ..files.local import remove_path
 from ..files.tree import folders_of, is_within
-from ..probes.files import read_text
+from ..gate.probes.files import read_text
+from ..protocol.messages import INPUTS, TAKEN_MARKER, AgentPhase, Ending
+from ..protocol.wire import checksum
 from . import baseline, caches, clock, installing
-from .output import Output
+from .output import Output, tell_provider
 from .places import Places, below, statuses_under
-from .protocol import INPUTS, TAKEN_MARKER, AgentPhase, Ending, checksum
 from .results import largest_first
 from .state import AgentState, own_folder
-from .system_log import tell_provider
 
 _SYSTEMS_PACKAGES = "/var/lib/dpkg/status"
 
@@ -74,7 +74,7 @@ def clear(state: AgentState, setup: str, declared: Sequence[str]) -> dict[str, i
     altered = {path for path in (*now, *found) if now.get(path) != found.get(path)}
     altered = {path for path in altered if not any(is_within(path, each) for each in cached)}
     of_setup, has_new_packages = set(written_by_setup(state)), _undo_installs(state)
-    is_the_same = state.last_setup and state.last_setup["fingerprint"] == setup
+    is_the_same = state.last_setup and state.last_setup.fingerprint == setup
     sizes = {
         p: s.st_size for p, s in scan.files.items() if p in altered and stat.S_ISREG(s.st_mode)
     }
@@ -107,8 +107,8 @@ def software_stamp(python: str | None) -> str:
 
 def _software(python: str | None) -> dict[str, Any]:
     """Return the folders that describe the packages which a Python has, and the system's."""
-    prefixes = {os.path.dirname(os.path.dirname(each)) for each in _pythons(python)}
-    roots = (*prefixes, *(f"{each}/local" for each in prefixes), os.path.expanduser("~/.local"))
+    prefixes = {os.path.dirname(os.path.dirname(interpreter)) for interpreter in _pythons(python)}
+    roots = (*prefixes, *(f"{prefix}/local" for prefix in prefixes), os.path.expanduser("~/.local"))
     pattern = "lib/python*/*-packages/*-info"
     found = {path for root in roots for path in glob.glob(f"{glob.escape(root)}/{pattern}")}
     return {
@@ -162,8 +162,8 @@ def _what_cannot_be_undone(state: AgentState, found: dict[str, str]) -> str | No
     """Return something of the image's that the job has changed or removed."""
     born, places = _born(state) * 1e9, Places(state)
     for path, stamp in found.items():
-        is_the_images = stamp != baseline.FOLDER and int(stamp.rpartition("-")[2]) < born
-        if is_the_images and not is_within(path, state.volume):
+        is_from_the_image = stamp != baseline.FOLDER and int(stamp.rpartition("-")[2]) < born
+        if is_from_the_image and not is_within(path, state.volume):
             with contextlib.suppress(OSError):
                 if baseline.stamp(os.lstat(path)) == stamp:
                     continue

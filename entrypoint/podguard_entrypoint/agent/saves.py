@@ -19,11 +19,10 @@ from typing import Callable, NamedTuple
 
 from .. import storage
 from ..files.local import open_unnoticed, stamp_of
-from ..probes.processes import being_written
+from ..files.manifests import QUIET
+from ..gate.probes.processes import being_written
 from .places import Statuses, below, statuses_under
 
-QUIET = 1.0
-"""For so many seconds a checkpoint of several files must have stood still."""
 _LOOK_EVERY, _SHARE_OF_TIME = 0.5, 1 / 50
 _LONGEST_SAVE, _SLOWEST_SAVE = 300, 1e6  # seconds, and bytes a second
 _SAMPLE = 512

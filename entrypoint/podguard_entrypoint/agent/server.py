@@ -7,9 +7,11 @@ import ssl
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Callable
 
-from . import protocol
-from .loader import read_body
-from .verbs import Verbs
+from ..protocol import calls, wire
+from ..protocol.messages import Failure
+from .handlers import Handlers
+
+BodyReader = Callable[[BaseHTTPRequestHandler], bytes]
 
 
 class Server(ThreadingHTTPServer):
@@ -20,12 +22,14 @@ class Server(ThreadingHTTPServer):
         address: tuple[str, int],
         secret_hash: str,
         pem: str | None,
-        verbs: Verbs,
+        handlers: Handlers,
         on_contact: Callable[[int, str], None],
+        read_body: BodyReader,
     ) -> None:
         super().__init__(address, _Handler)
         self.secret_hash = secret_hash
-        self.verbs = verbs
+        self.handlers = handlers
+        self.read_body = read_body
         self.on_contact = on_contact
         if pem:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -44,21 +48,23 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self) -> None:
-        given = protocol.checksum(self.headers.get("Authorization", "").encode())
+        given = wire.checksum(self.headers.get("Authorization", "").encode())
         if not hmac.compare_digest(given, self.server.secret_hash):
-            return self.send_error(401)
+            self.send_error(401)
+            return
         verb = self.path.rpartition("/")[2]
         self.server.on_contact(int(self.headers.get("Content-Length", 0)), verb)
-        message = read_body(self)
-        if protocol.checksum(message) != self.headers.get(protocol.CHECKSUM_HEADER):
+        message = self.server.read_body(self)
+        if wire.checksum(message) != self.headers.get(wire.CHECKSUM_HEADER):
             self.close_connection = True
-            return self._answer(400, protocol.pack({"error": "the request was damaged"}))
+            self._answer(400, wire.pack(Failure("the request was damaged")))
+            return
         try:
-            status, answer = 200, protocol.pack(*self._dispatch(message))
+            status, answer = 200, wire.pack(self._dispatch(message))
         except Exception as error:  # the launcher shows it; the agent must live on
-            status, answer = 422, protocol.pack(protocol.failure(error))
+            status, answer = 422, wire.pack(Failure.of(error))
         self.server.on_contact(len(answer), verb)
-        return self._answer(status, answer)
+        self._answer(status, answer)
 
     def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
         self.close_connection = True
@@ -67,18 +73,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Connection", "close")
         self.end_headers()
 
-    def _dispatch(self, message: bytes) -> Any:
+    def _dispatch(self, message: bytes) -> object:
         prefix, _, verb = self.path.rpartition("/")
-        if prefix != f"/v{protocol.VERSION}" or verb.startswith("_"):
+        if prefix != f"/v{wire.VERSION}" or verb not in calls.BY_VERB:
             raise LookupError(f"there is no {self.path}")
-        fields, data = protocol.unpack(message)
-        return getattr(self.server.verbs, verb)(**fields, **({"data": data} if data else {}))
+        return self.server.handlers.answer(wire.unpack(calls.BY_VERB[verb], message))
 
     def _answer(self, status: int, message: bytes) -> None:
         self.send_response_only(status)
         self.send_header("Content-Type", "application/octet-stream")
         self.send_header("Content-Length", str(len(message)))
-        self.send_header(protocol.CHECKSUM_HEADER, protocol.checksum(message))
+        self.send_header(wire.CHECKSUM_HEADER, wire.checksum(message))
         self.end_headers()
         self.wfile.write(message)
 

@@ -1,4 +1,4 @@
-"""Commands that `podguard exec` runs beside the job."""
+"""Commands that `podguard exec` runs beside the job, and whether they may have written results."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import contextlib
 import os
 import threading
 import time
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
+from ..protocol.messages import MAX_WAIT, AgentPhase, CommandOutput
+from . import baseline
 from .output import Output
 from .process import Process
-from .protocol import MAX_WAIT
+from .state import AgentState
 
 
 class Session:
@@ -45,14 +47,14 @@ class Session:
         """Whether it runs, and somebody still waits for it."""
         return self.is_running and time.monotonic() - self._last_read < 3 * MAX_WAIT
 
-    def read(self, offset: int) -> tuple[dict[str, Any], bytes]:
+    def read(self, offset: int) -> CommandOutput:
         self._last_read = time.monotonic()
         with self._changed:
             self._changed.wait_for(
                 lambda: self._output.size > offset or self._exit_code is not None, MAX_WAIT
             )
             data = self._output.read(offset)
-            return {"exit_code": None if data else self._exit_code}, data
+            return CommandOutput(None if data else self._exit_code, data)
 
     def write(self, offset: int, data: bytes) -> None:
         """Pass input on once, however often it is sent. No bytes means its end."""
@@ -62,7 +64,10 @@ class Session:
                 return
             self._typed += len(data)
             if not data:
-                stdin.write(b"\x04") if stdin.isatty() else stdin.close()
+                if stdin.isatty():
+                    stdin.write(b"\x04")
+                else:
+                    stdin.close()
             while data:
                 data = data[stdin.write(data) :]
 
@@ -72,3 +77,34 @@ class Session:
         with self._changed:
             self._exit_code = exit_code
             self._changed.notify_all()
+
+
+class LateWrites:
+    def __init__(self, state: AgentState, sessions: Mapping[str, Session]) -> None:
+        self._state = state
+        self._sessions = sessions
+        self._count = 0
+
+    @property
+    def are_under_way(self) -> bool:
+        return any(session.is_running for session in list(self._sessions.values()))
+
+    def prepare(self) -> None:
+        """Make sure that what is written next can be told, also if no job has run."""
+        if self._state.phase == AgentPhase.ENDED and self._state.has_project:
+            baseline.load(self._state)
+
+    def expect(self) -> None:
+        """Count on more results."""
+        state = self._state
+        with state.changed:
+            self._count += 1
+            if state.phase == AgentPhase.ENDED and not state.holds_results:
+                state.update(holds_results=True)
+
+    def mark(self) -> int | None:
+        """Return what to give to `since`, or None while a command runs."""
+        return None if self.are_under_way else self._count
+
+    def since(self, mark: int | None) -> bool:
+        return mark != self._count

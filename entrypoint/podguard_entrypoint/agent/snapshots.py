@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import math
 import os
 import shutil
@@ -13,21 +12,21 @@ from typing import Any, Callable, Iterable
 
 from .. import storage
 from ..files.local import link_or_copy, open_unnoticed, remove_path, stamp_of
-from ..files.manifests import CHECKPOINT, Listing, root_of
+from ..files.manifests import CHECKPOINT, QUIET, Listing, root_of
 from ..files.tree import Entry, is_within
-from ..probes.processes import being_written
-from . import restoring
+from ..gate.probes.processes import being_written
+from ..protocol.messages import MOST_FROM_ELSEWHERE, AgentPhase, stored_name
+from ..protocol.wire import checksum
+from . import restore
 from .places import Places, Statuses, statuses_under
-from .protocol import MOST_FROM_ELSEWHERE, AgentPhase, checksum, stored_name
 from .results import Results
-from .saves import QUIET, Mark, Save, SaveTracker, is_cut_short, stamps_of
+from .saves import Mark, Save, SaveTracker, is_cut_short, stamps_of
 from .state import AgentState
 
 # A file that is written twice within one tick of its file system's clock keeps its stamp.
 _TICK, _TICK_OF_WHOLE_SECONDS = 0.02, 2.0
 _LARGEST_COPIED, _MOST_COPIED = 256 << 20, 1 << 30
 _TRIES = 3
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 _TIME_TO_MEASURE_CACHES = 10
 _BLOCK = 1 << 20
 
@@ -37,8 +36,8 @@ class JobFiles:
 
     def __init__(self, state: AgentState) -> None:
         self._state = state
-        self.saves: SaveTracker = restoring.tracker_of(state)
-        self.given = restoring.Given(state)
+        self.saves: SaveTracker = restore.tracker_of(state)
+        self.given = restore.Given(state)
         self._listed: dict[str, tuple[str, int, int]] = {}
         """The name, size and time of each file that has been listed, by its path."""
         self._in_caches: dict[str, str] = {}
@@ -263,17 +262,6 @@ class Snapshots:
         os.makedirs(self._staging, exist_ok=True)
         self._count += 1
         return os.path.join(self._staging, f"{self._state.boots}-{self._count}")
-
-
-def pause_between_copies(age: float, took: float) -> float:
-    """Copy often while the job is young and later once a minute, and at most half of the time."""
-    return min(max(age / 20, took - 2 * QUIET, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-
-
-def digest_of(listing: Listing) -> str:
-    """Return what is the same for two listings of the same files."""
-    rows = sorted((e.name, e.place, e.version, e.link or "") for e in listing.entries)
-    return hashlib.sha256(ascii((rows, listing.is_whole, listing.unsettled)).encode()).hexdigest()
 
 
 def _settled(entry: Entry, status: os.stat_result) -> Entry:

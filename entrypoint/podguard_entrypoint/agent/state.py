@@ -5,25 +5,58 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from typing import Any, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from .. import storage
 from ..files.local import LocalTree
-from ..probes.resources import Traffic, traffic
+from ..gate.probes.resources import Traffic, traffic
+from ..gate.report import Report
+from ..protocol import wire
+from ..protocol.messages import (
+    INPUTS,
+    PROJECT,
+    AgentPhase,
+    Collected,
+    Ending,
+    Failure,
+    PodSettings,
+    Usage,
+)
 from . import clock
-from .protocol import INPUTS, PENDING, PROJECT, AgentPhase, Ending, PodSettings, Usage
 
 _SAVE_CLOCKS_EVERY = 5.0
 _LOOKS_LIKE_A_STOP = 60.0
 _BYTES_AROUND_A_MESSAGE = 1500  # headers, with those that a proxy adds
 _TIME_TO_BE_FOUND = 30.0  # the launcher looks only now and then for a pod that it has started
 _RESERVE = 1 << 18
+_KEPT_BETWEEN_JOBS = (
+    "revision",
+    "contact",
+    "alive",
+    "settings",
+    "tool_caches",
+    "software",
+    "ready_at",
+    "last_setup",
+    "last_pass",
+)
 
 
 def own_folder() -> str:
     """Return podguard's folder on the container's own disk."""
     os.makedirs(folder := os.path.expanduser("~/.podguard-agent"), exist_ok=True)
     return folder
+
+
+class DoneSetup(NamedTuple):
+    fingerprint: str | None
+    python: str | None
+    installed: Mapping[str, str] | None
+
+
+class PassedGate(NamedTuple):
+    fingerprint: str | None
+    report: Report
 
 
 class Stored:
@@ -33,9 +66,9 @@ class Stored:
     boots: int = 0
     run: str | None = None
     attempt: int | None = None
-    plan: PodSettings | None = None
+    settings: PodSettings | None = None
     python: str | None = None
-    installed: dict[str, str] | None = None
+    installed: Mapping[str, str] | None = None
     phase: str = AgentPhase.NEW
     since: float = 0
     """When the phase began."""
@@ -53,20 +86,20 @@ class Stored:
     """The packages that the job found."""
     ready_at: float | None = None
     """When it did, by the clock that files are stamped with."""
-    idle_timeout: float | None = None
-    usage: dict[str, Any] | None = None
+    usage: Usage | None = None
     ending: str | None = None
     ending_since: float | None = None
     exit_code: int | None = None
-    first_gate: dict[str, Any] | None = None
-    second_gate: dict[str, Any] | None = None
-    last_gate: dict[str, Any] | str | None = None
-    failure: dict[str, Any] | None = None
+    first_gate: Report | None = None
+    second_gate: Report | None = None
+    recheck: Report | None = None
+    is_rechecking: bool = False
+    failure: Failure | None = None
     disk_full: bool = False
     out_of_memory: bool = False
     left_running: Sequence[str] = ()
     holds_results: bool = False
-    delivered: dict[str, Any] | None = None
+    delivered: Collected | None = None
     sending_until: float | None = None
     """Until when a transfer counts as getting on, if it makes no more progress."""
     time_for_checkpoint: float = 0
@@ -85,23 +118,10 @@ class Stored:
     """When a pod that waits for the next run deletes itself."""
     taken_by: str | None = None
     has_project: bool = False
-    last_setup: dict[str, Any] | None = None
-    """The fingerprint, Python and packages of the setup that has succeeded since the boot."""
-    last_pass: dict[str, Any] | None = None
-    """The fingerprint and report of the gate that has passed since that setup."""
-
-
-_KEPT_BETWEEN_JOBS = (
-    "revision",
-    "contact",
-    "alive",
-    "plan",
-    "tool_caches",
-    "software",
-    "ready_at",
-    "last_setup",
-    "last_pass",
-)
+    last_setup: DoneSetup | None = None
+    """The setup that has succeeded since the boot."""
+    last_pass: PassedGate | None = None
+    """The gate that has passed since that setup."""
 
 
 class AgentState(Stored):
@@ -128,7 +148,8 @@ class AgentState(Stored):
         self._reserve = os.path.join(folder, "reserve")
         self.since = self.contact = self.alive = now = clock.now()
         if saved := storage.load(self._path):
-            self._set(**{**saved, "plan": saved["plan"] and PodSettings(**saved["plan"])})
+            types = wire.field_types(Stored)
+            self._set(**{name: wire.decode(types[name], value) for name, value in saved.items()})
         self._recover(now)
 
     def update(self, **values: Any) -> None:
@@ -142,7 +163,13 @@ class AgentState(Stored):
     @property
     def working_folder(self) -> str:
         """Where setup and the job run."""
-        return os.path.normpath(f"{self.job_folder}/{self.plan.workdir if self.plan else '.'}")
+        return os.path.normpath(
+            f"{self.job_folder}/{self.settings.workdir if self.settings else '.'}"
+        )
+
+    @property
+    def idle_timeout(self) -> float | None:
+        return self.settings.idle_timeout if self.settings else None
 
     def tree(self, name: str) -> LocalTree:
         """Return one of the trees that the protocol names."""
@@ -168,7 +195,7 @@ class AgentState(Stored):
 
     def note_usage(self, usage: Usage) -> None:
         """Record a sample. It is no news, so it waits for the next save and the next call."""
-        self.usage = usage._asdict()
+        self.usage = usage
 
     def count_traffic(self) -> None:
         """Add up what has entered and left the pod since the last call, and pay for it in time."""
@@ -178,9 +205,9 @@ class AgentState(Stored):
             received, sent = now.received - last.received, now.sent - last.sent
             self.downloaded += received
             self.uploaded += sent
-            if self.expires and (plan := self.plan):
+            if self.expires and (settings := self.settings):
                 self.expires -= (
-                    received * plan.seconds_a_gb_in + sent * plan.seconds_a_gb_out
+                    received * settings.seconds_a_gb_in + sent * settings.seconds_a_gb_out
                 ) / 1e9
 
     def save_clocks(self) -> None:
@@ -207,7 +234,7 @@ class AgentState(Stored):
         self.alive = clock.now()
         values = {name: getattr(self, name) for name in Stored.__annotations__}
         with contextlib.suppress(OSError):  # a job that fills the volume must not take us with it
-            storage.save(self._path, {**values, "plan": self.plan and self.plan._asdict()})
+            storage.save(self._path, wire.encode(values))
 
     def _recover(self, now: float) -> None:
         """Take stock after a restart, which has ended every process that we had started."""
@@ -217,8 +244,7 @@ class AgentState(Stored):
             self.since = min(self.since, now)  # the clock may have been set back
         self.boots += 1
         self.last_setup = self.last_pass = self.sending_until = None
-        if self.last_gate == PENDING:
-            self.last_gate = None
+        self.is_rechecking = False
         if self.phase == AgentPhase.RUNNING:
             finished = storage.load(self.finished_path) or {}
             if finished.get("attempt") == self.attempt:

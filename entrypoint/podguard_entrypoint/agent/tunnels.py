@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 
-from .protocol import MAX_WAIT
+from ..protocol.messages import MAX_WAIT
 
 _BLOCK = 1 << 20
 _FORGOTTEN_AFTER = 300

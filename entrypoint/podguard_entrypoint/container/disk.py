@@ -47,7 +47,7 @@ class ContainerDisk:
 
         temporary = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
         roots = [self._folder, self._home, temporary]
-        if self._is_the_pods_own():
+        if self._is_container_disk():
             roots.append("/")
         lasting = volumes()
         found = places.search(
@@ -55,7 +55,7 @@ class ContainerDisk:
             apart={self._stamp, *lasting},
             caches=places.caches_among(caches.named_by(dict(os.environ)), roots),
             must_read=None,
-            is_ours=lambda _, name: name == ".podguard",
+            is_internal=lambda _, name: name == ".podguard",
         )
         return sorted(
             path
@@ -65,7 +65,7 @@ class ContainerDisk:
             and not results.is_a_login(path, self._home)
         )
 
-    def _is_the_pods_own(self) -> bool:
+    def _is_container_disk(self) -> bool:
         """Whether the first process is the pod's too. If not, other people's files may be here."""
         with contextlib.suppress(OSError), open("/proc/1/environ", "rb") as file:
             return os.getpid() == 1 or f"_ID={self._pod}\0".encode() in file.read()

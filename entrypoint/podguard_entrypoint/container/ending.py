@@ -12,9 +12,8 @@ from typing import Any, Sequence
 
 from .. import durations, storage
 from ..errors import UsageError
+from ..gate.report import Report, render
 from ..own_pod import OwnPod
-from ..render import render
-from ..report import Report
 from . import disk
 
 _HOLD = 120.0
@@ -130,7 +129,7 @@ class PodEnding:
                 self._stay_with_the_files(self._pod, at_risk)
         for wait in _RETRY_WAITS:
             time.sleep(wait)
-            if self._pod.ways.stop() if action == "stop" else self._pod.ways.delete():
+            if self._pod.termination.stop() if action == "stop" else self._pod.termination.delete():
                 return True
             _say(f"{self._pod.provider} did not accept the request to {action} the pod")
         _say(f"pod {self._pod.id} is still billing; end it in {self._pod.provider}'s console")
@@ -150,8 +149,8 @@ class PodEnding:
                 return None
         except Exception as error:  # a defect of ours must not cost the results either
             why = f"they cannot be copied ({error})"
-        more = f" and {len(files) - _MOST_NAMED} more" if len(files) > _MOST_NAMED else ""
-        return f"a stop erases the job's files, and {why}: {', '.join(files[:_MOST_NAMED])}{more}"
+        rest = f" and {len(files) - _MOST_NAMED} more" if len(files) > _MOST_NAMED else ""
+        return f"a stop erases the job's files, and {why}: {', '.join(files[:_MOST_NAMED])}{rest}"
 
     def _stay_with_the_files(self, pod: OwnPod, at_risk: str) -> None:
         text = (

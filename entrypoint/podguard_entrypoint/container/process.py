@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import errno
 import os
@@ -12,22 +11,7 @@ from typing import Callable, NoReturn, Sequence
 
 from .secrets import name_in
 
-_ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _OWN_FAULTS = ("SIGFPE", "SIGILL", "SIGSEGV", "SIGBUS", "SIGABRT", "SIGTRAP", "SIGSYS")
-
-
-def leave_on_signals() -> None:
-    """Exit through the clean-up code. The kernel gives PID 1 no default action for a signal."""
-
-    def leave(number: int, _: object) -> NoReturn:
-        # Then skip Python's shutdown: a thread that wakes in it aborts an image without libgcc.
-        atexit.register(os._exit, 128 + number)
-        raise SystemExit(128 + number)
-
-    for name in _ENDING_SIGNALS:
-        number = getattr(signal, name, None)
-        if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, leave)
 
 
 def become(command: Sequence[str]) -> NoReturn:

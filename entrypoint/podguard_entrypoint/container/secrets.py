@@ -6,7 +6,7 @@ import os
 import re
 from typing import Sequence
 
-from ..report import Report
+from ..gate.report import Report
 
 _NAME = r"(?:token|secret|key|password|passwd|credential|auth)s?(?:[_-][\w-]{0,40})?"
 _IN_A_COMMAND = re.compile(
@@ -32,12 +32,12 @@ def hidden_in(report: Report, commands: Sequence[str]) -> Report:
         return text
 
     findings = (
-        each._replace(
-            message=hide(each.message),
-            fix=each.fix and hide(each.fix),
-            found=each.found and hide(each.found),
+        finding._replace(
+            message=hide(finding.message),
+            fix=finding.fix and hide(finding.fix),
+            found=finding.found and hide(finding.found),
         )
-        for each in report.findings
+        for finding in report.findings
     )
     return report._replace(findings=tuple(findings))
 

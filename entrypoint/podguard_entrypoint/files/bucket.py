@@ -7,9 +7,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Callable, Collection, Sequence
 
-from .answers import BucketError, Object
-from .local import LocalTree, stamp_of
-from .tree import Entry, Journal, Progress, StoringTree, folders_of
+from .access import BucketError, Object
+from .local import stamp_of
+from .tree import Destination, Entry, Journal, Progress, StoringTree, folders_of
 
 if TYPE_CHECKING:
     from .s3 import S3Client
@@ -53,7 +53,7 @@ class BucketTree(StoringTree):
     def refresh(self) -> None:
         self._sizes = None
 
-    def read(self, entries: Sequence[Entry], target: LocalTree, progress: Progress) -> set[str]:
+    def read(self, entries: Sequence[Entry], target: Destination, progress: Progress) -> set[str]:
         """An entry's path is a name here or a whole URL, and what it expects is an ETag."""
         target.clear_scratch()
         os.makedirs(target.scratch)
@@ -133,7 +133,7 @@ class BucketTree(StoringTree):
     def _listed(self) -> dict[str, int]:
         if self._sizes is None:
             objects = self._store.objects(f"{self._url}/")
-            self._sizes = {each.url[len(self._url) + 1 :]: each.size for each in objects}
+            self._sizes = {stored.url[len(self._url) + 1 :]: stored.size for stored in objects}
         return self._sizes
 
     def _note(self, entry: Entry) -> None:
@@ -148,9 +148,9 @@ class BucketTree(StoringTree):
 def _counter(entries: Sequence[Entry], progress: Progress) -> Callable[[int], None]:
     done, total = 0, sum(entry.size for entry in entries)
 
-    def count(more: int) -> None:
+    def count(size: int) -> None:
         nonlocal done
-        done += more
+        done += size
         progress(done, total)
 
     count(0)

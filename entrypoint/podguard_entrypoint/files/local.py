@@ -11,14 +11,29 @@ import stat
 import threading
 import time
 import unicodedata
-from typing import IO, Callable, Collection, Iterator, Sequence
+from typing import IO, Callable, Collection, Iterator, NamedTuple, Sequence
 
-from .tree import BadPathError, Entry, Journal, Progress, StoringTree, is_within
+from .tree import BadPathError, Destination, Entry, Journal, Progress, StoringTree, is_within
 
 NEVER_READ = 10**9
 """The time of last access that every written file gets, so that the first read shows."""
 _BLOCK = 1 << 20
 _REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
+
+
+class PathInfo(NamedTuple):
+    path: str
+    """In full."""
+    kind: str | None
+    """`folder`, `file` or `other`. None if nothing is there."""
+    has_parent: bool
+
+    @classmethod
+    def of(cls, path: str, start: str) -> PathInfo:
+        full = os.path.abspath(os.path.join(start, os.path.expanduser(path)))
+        kinds = (("folder", os.path.isdir), ("file", os.path.isfile), ("other", os.path.lexists))
+        kind = next((kind for kind, is_it in kinds if is_it(full)), None)
+        return cls(full, kind, os.path.isdir(os.path.dirname(full)))
 
 
 class LocalTree(StoringTree):
@@ -67,7 +82,7 @@ class LocalTree(StoringTree):
     def version_given(self, name: str) -> str:
         return self._journal.rows[name][0]
 
-    def read(self, entries: Sequence[Entry], target: LocalTree, progress: Progress) -> set[str]:
+    def read(self, entries: Sequence[Entry], target: Destination, progress: Progress) -> set[str]:
         return target.write(entries, progress)
 
     def write(self, entries: Sequence[Entry], progress: Progress) -> set[str]:
@@ -401,7 +416,8 @@ def _is_a_folder(path: str) -> bool:
 def _spelled_here(name: str) -> str:
     """Return a name as this machine writes it. One that its locale lacks keeps its bytes."""
     try:
-        name.isascii() or os.fsencode(name)
+        if not name.isascii():
+            os.fsencode(name)
     except UnicodeEncodeError:
         return os.fsdecode(name.encode(errors="surrogateescape"))
     return name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import stat
 from typing import Any, Mapping, NamedTuple, Sequence
@@ -11,6 +12,9 @@ from .tree import Entry
 FORMAT = 2
 CHECKPOINT = "checkpoint"
 """The root of the places of a checkpoint's files. A place is a root, a colon and a path."""
+QUIET = 1.0
+"""For so many seconds a checkpoint of several files must have stood still."""
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 DELETED = 0
 """The mode of an entry that stands for a file which the job found and has removed."""
 
@@ -98,6 +102,17 @@ class Manifest(NamedTuple):
             raise ValueError(f"this is no manifest: {error!r}") from None
 
 
+def digest_of(listing: Listing) -> str:
+    """Return what is the same for two listings of the same files."""
+    rows = sorted((e.name, e.place, e.version, e.link or "") for e in listing.entries)
+    return hashlib.sha256(ascii((rows, listing.is_whole, listing.unsettled)).encode()).hexdigest()
+
+
+def pause_between_copies(age: float, took: float) -> float:
+    """Copy often while the job is young and later once a minute, and at most half of the time."""
+    return min(max(age / 20, took - 2 * QUIET, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+
 def root_of(entry: Entry) -> str:
     return entry.place.partition(":")[0]
 
@@ -111,8 +126,8 @@ def _from_format_1(document: dict[str, Any]) -> dict[str, Any]:
 
     def convert(row: dict[str, Any]) -> dict[str, Any]:
         kind = stat.S_IFLNK if "link" in row else stat.S_IFREG
-        more = {"time_ns": int(row.get("time", 0) * 1e9), "version": row.get("key", "")}
+        renamed = {"time_ns": int(row.get("time", 0) * 1e9), "version": row.get("key", "")}
         place = f"{CHECKPOINT}:{row['name']}"
-        return {**row, **more, "mode": kind | row.get("mode", 0), "place": place}
+        return {**row, **renamed, "mode": kind | row.get("mode", 0), "place": place}
 
     return {**document, "files": map(convert, document["files"]), "is_whole": True, "torn": ()}

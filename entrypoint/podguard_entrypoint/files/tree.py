@@ -7,10 +7,7 @@ import json
 import os
 import stat
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Callable, Collection, Iterable, NamedTuple, Sequence
-
-if TYPE_CHECKING:
-    from .local import LocalTree
+from typing import Callable, Collection, Iterable, NamedTuple, Protocol, Sequence
 
 Progress = Callable[[int, int], None]
 """Is told the bytes that are done and their total. It may raise, to break a transfer off."""
@@ -44,6 +41,34 @@ class Entry(NamedTuple):
         return stat.S_ISREG(self.mode)
 
 
+class Piece(NamedTuple):
+    """A part of a file."""
+
+    entry: Entry
+    offset: int
+    length: int
+
+
+class Destination(Protocol):
+    """A folder of this machine, as far as another tree needs it to bring files there."""
+
+    scratch: str
+
+    def list(self) -> dict[str, Entry]: ...
+
+    def write(self, entries: Sequence[Entry], progress: Progress) -> set[str]: ...
+
+    def arrived(self, entry: Entry) -> int: ...
+
+    def receive(self, entry: Entry, offset: int, data: memoryview) -> bool: ...
+
+    def begin_with(self, entry: Entry, known: Entry) -> None: ...
+
+    def adopt(self, entry: Entry, path: str) -> None: ...
+
+    def clear_scratch(self) -> None: ...
+
+
 class Tree(ABC):
     """Entries by name, with the version of each. Every call may be repeated."""
 
@@ -56,7 +81,7 @@ class Tree(ABC):
         """Return what was written here and has not changed since."""
 
     @abstractmethod
-    def read(self, entries: Sequence[Entry], target: LocalTree, progress: Progress) -> set[str]:
+    def read(self, entries: Sequence[Entry], target: Destination, progress: Progress) -> set[str]:
         """Write entries whose paths lie here to this machine. Return those that had changed."""
 
     @abstractmethod

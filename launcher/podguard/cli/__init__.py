@@ -25,9 +25,9 @@ _COMMANDS = {
     "ps": ("runs", "List runs and what they have cost."),
     "logs": ("runs", "Print a run's output."),
     "attach": ("runs", "Watch a run and collect its results."),
-    "exec": ("reaching", "Run a command beside the job."),
-    "cp": ("reaching", "Copy files out of a run's pod, or into it."),
-    "port": ("reaching", "Open a port of a run's pod on this machine."),
+    "exec": ("pod_access", "Run a command beside the job."),
+    "cp": ("pod_access", "Copy files out of a run's pod, or into it."),
+    "port": ("pod_access", "Open a port of a run's pod on this machine."),
     "cancel": ("runs", "End a run, collecting what there is."),
     "sweep": ("runs", "Delete orphaned pods and resume runs without an owner."),
     "schedule": ("schedule", "Manage recurring runs."),
@@ -45,12 +45,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        if cmd_name not in _NEED_NO_PROVIDER:
-            if sys.platform == "win32":
-                raise click.UsageError(f"podguard {cmd_name} needs Linux or macOS; use it from WSL")
-            from .. import sim
-
-            sim.plug_in()
+        if cmd_name not in _NEED_NO_PROVIDER and sys.platform == "win32":
+            raise click.UsageError(f"podguard {cmd_name} needs Linux or macOS; use it from WSL")
         module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name][0]}")
         commands = (item for item in vars(module).values() if isinstance(item, click.Command))
         return next(command for command in commands if command.name == cmd_name)

@@ -2,20 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import click
 
-from podguard_entrypoint.cli import split_names
-from podguard_entrypoint.container.process import leave_on_signals
-from podguard_entrypoint.gate import Options, run_gate
+from podguard_entrypoint.child import leave_on_signals
+from podguard_entrypoint.gate.check import Options, run_gate
+from podguard_entrypoint.gate.command_line import split_names
 
-from ..display.console import print_report
 from . import options
+from .display.console import print_report
+
+
+class _Repeatable(click.Option):
+    """Its variable holds one value. click would split it, at spaces that a path may have."""
+
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        value = self.resolve_envvar_value(ctx)
+        return None if value is None else [value]
+
+
+def _setting(name: str, text: str, **more: Any) -> Callable[[options.F], options.F]:
+    """Declare an option that can also be given as a `PODGUARD_*` variable."""
+    return click.option(name, help=text, envvar=f"PODGUARD_{name[2:].upper()}", **more)
 
 
 @click.command()
-@options.for_the_gate
-@options.setting("--static", "Run no kernels.", is_flag=True)
-@options.setting("--strict", "Fail on warnings too.", is_flag=True)
+@_setting(
+    "--python",
+    "The Python to use; by default, the one with torch.",
+    metavar="PATH",
+    shell_complete=options.files,
+)
+@_setting(
+    "--require",
+    "A package, binary or folder that must run on the GPU.",
+    metavar="PACKAGE",
+    multiple=True,
+    cls=_Repeatable,
+)
+@_setting("--smoke", "A shell command that must succeed too.", metavar="CMD")
+@_setting("--static", "Run no kernels.", is_flag=True)
+@_setting("--strict", "Fail on warnings too.", is_flag=True)
 @options.as_json
 def check(
     python: str | None,

@@ -7,27 +7,24 @@ from typing import Any
 
 import click
 
-from ..display.console import print_json
-from ..display.plan import offer_json, offers_table
+from ..model.request import OPTIONS, Request, Topic
+from ..service import settings
 from ..service.offers import list_offers
-from ..service.requests import MarketRequest
-from . import config, options, run_options
-from .run import run
+from . import options
+from .display.console import print_json
+from .display.plan import offer_json, offers_table
+from .request_options import RequestCommand, given_in
 
 
-class _SharesRunsDefaults(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        defaults = config.defaults_for(ctx, run) if config.is_needed(ctx, args) else {}
-        ctx.default_map = {name: defaults[name] for name in defaults.keys() - {"gpu"}}
-        return super().parse_args(ctx, args)
-
-
-@click.command(cls=_SharesRunsDefaults)
-@run_options.market
+@click.command(cls=RequestCommand, fields=[each for each in OPTIONS if each.topic is Topic.GPU])
 @options.as_json
-def gpus(as_json: bool, **values: Any) -> int:
+@click.pass_context
+def gpus(context: click.Context, /, as_json: bool, **_: Any) -> int:
     """List providers' offers and, given --image, whether each can run it."""
-    request = MarketRequest(**values)
+    whole = settings.resolve(given_in(context), not_from_files=["gpu"]).request
+    request = Request(
+        **{name: getattr(whole, name) for name in context.params if name != "as_json"}
+    )
     listed = list_offers(request)
     for note in listed.notes:
         print(note, file=sys.stderr)

@@ -7,14 +7,13 @@ from dataclasses import asdict
 
 import click
 
-from podguard_entrypoint.facts import Driver
-from podguard_entrypoint.render import render_finding
-from podguard_entrypoint.report import EXIT_NO_VERDICT
-from podguard_entrypoint.tables import gpus
+from podguard_entrypoint.gate.facts import Driver
+from podguard_entrypoint.gate.report import EXIT_NO_VERDICT, render_finding
+from podguard_entrypoint.gate.tables import gpus
 
-from ..display.console import print_json, print_report, table
-from ..inspection import subjects, verdicts
+from ..offline import inspection
 from . import options
+from .display.console import print_json, print_report, table
 
 
 @click.command()
@@ -39,17 +38,17 @@ def inspect(
     model = gpus.resolve(gpu) if gpu else None
     platform = platform or options.usual_platform(arm_host=bool(model and model.arm_host))
     known_driver = options.driver_of(driver, platform)
-    subject = subjects.resolve(target, platform, deep=deep)
+    subject = inspection.resolve(target, platform, deep=deep)
     if not as_json:
         print(_heading(subject))
     if model is None:
         return _overview(subject, known_driver, as_json=as_json)
-    report = verdicts.on_gpu(subject, model, known_driver)
+    report = inspection.on_gpu(subject, model, known_driver)
     print_report(report, as_json=as_json)
     return report.exit_code
 
 
-def _heading(subject: subjects.Subject) -> str:
+def _heading(subject: inspection.Subject) -> str:
     build = subject.build
     lines = [f"{build.label[0].upper()}{build.label[1:]}: {subject.basis} from {subject.source}"]
     lines += [f"  targets: {' '.join(subject.targets)}"] if subject.targets else []
@@ -59,14 +58,14 @@ def _heading(subject: subjects.Subject) -> str:
     return "\n".join(lines) + "\n" if subject.source else "Nothing is known of this build.\n"
 
 
-def _overview(subject: subjects.Subject, driver: Driver, *, as_json: bool) -> int:
-    caveats = verdicts.caveats(subject)
-    generations = verdicts.by_generation(subject, driver)
+def _overview(subject: inspection.Subject, driver: Driver, *, as_json: bool) -> int:
+    caveats = inspection.caveats(subject)
+    generations = inspection.by_generation(subject, driver)
     generations = [row for row in generations if row.verdict != "unknown"]
     if as_json:
         rows = [asdict(row) for row in generations]
-        findings = [finding._asdict() for finding in caveats]
-        print_json(verdicts.details(subject) | {"generations": rows, "findings": findings})
+        findings = [finding.to_json() for finding in caveats]
+        print_json(inspection.details(subject) | {"generations": rows, "findings": findings})
     else:
         cells = [
             (g.name, g.arch, ", ".join(g.examples), g.verdict, g.limit or "") for g in generations

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 from ..images.facts import learn
-from ..kubernetes.manifests import MAX_BYTES, ManifestFile
-from ..kubernetes.workloads import Guard
-from ..plumbing import text
+from ..offline.kubernetes.manifests import MAX_BYTES, ManifestFile
+from ..offline.kubernetes.workloads import Guard
+from ..system import text
 from . import options
 
 

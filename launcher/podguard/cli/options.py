@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypeVar
@@ -15,8 +13,10 @@ import click
 
 from podguard_entrypoint import durations
 from podguard_entrypoint.errors import UsageError
-from podguard_entrypoint.facts import Driver
-from podguard_entrypoint.tables.torch_builds import PLATFORMS
+from podguard_entrypoint.gate.facts import Driver
+from podguard_entrypoint.gate.tables.torch_builds import PLATFORMS
+
+from ..model import option_values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,25 +35,6 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
-def _amount(unit: str, *, zero_is_fine: bool = False) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            number = float(text.strip().lower().removeprefix("$").removesuffix(unit.lower()))
-        except ValueError:
-            number = math.nan
-        if not (0 < number < math.inf or (zero_is_fine and number == 0)):
-            raise UsageError(f"{text!r} is not a positive number of {unit}")
-        return number
-
-    return parse
-
-
-def _time_limit(text: str) -> float:
-    if seconds := durations.parse(text):
-        return seconds
-    raise UsageError("the limit must be longer than 0")
-
-
 def _moment(text: str) -> float:
     with contextlib.suppress(UsageError):
         return time.time() - durations.parse(text)
@@ -63,43 +44,13 @@ def _moment(text: str) -> float:
         raise UsageError(f"{text!r} is no time; write it like 7d, 2h or 2026-12-01") from None
 
 
-def _url(text: str) -> str:
-    from podguard_entrypoint.web import is_url
-
-    if not is_url(text):
-        raise UsageError("expected an https:// or http:// URL")
-    return text
-
-
-DURATION = Parsed("duration", durations.parse)
-TIME_LIMIT = Parsed("duration", _time_limit)
 MOMENT = Parsed("when", _moment)
-DOLLARS = Parsed("dollars", _amount("dollars"))
-GIGABYTES = Parsed("gb", _amount("GB", zero_is_fine=True))
-RATE = Parsed("mb/s", _amount("MB/s", zero_is_fine=True))
-URL = Parsed("url", _url)
-
-
-class _Repeatable(click.Option):
-    """Its variable holds one value. click would split it, at spaces that a path may have."""
-
-    def value_from_envvar(self, ctx: click.Context) -> Any:
-        value = self.resolve_envvar_value(ctx)
-        return None if value is None else [value]
+URL = Parsed("url", option_values.URL.parse)
 
 
 def files(context: click.Context, parameter: click.Parameter, typed: str) -> Any:
     """Let the shell complete a path, which need not exist and so is not a `click.Path`."""
     return click.Path().shell_complete(context, parameter, typed)
-
-
-def setting(name: str, text: str, **options: Any) -> Callable[[F], F]:
-    """Declare an option that can also be given as a `PODGUARD_*` variable."""
-    variable = "PODGUARD_" + name.removeprefix("--").upper().replace("-", "_")
-    kind = _Repeatable if options.get("multiple") else click.Option
-    if options.get("metavar") in ("PATH", "FILE", "DIR"):
-        options["shell_complete"] = files
-    return click.option(name, cls=kind, help=text, envvar=variable, show_default=True, **options)
 
 
 def combined(*decorators: Callable[[F], F]) -> Callable[[F], F]:
@@ -111,45 +62,8 @@ def combined(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
-def under(heading: str, *decorators: Callable[[F], F]) -> Callable[[F], F]:
-    """Declare options that the help of a `WithHeadings` shows together."""
-
-    def apply(function: F) -> F:
-        before = len(getattr(function, "__click_params__", ()))
-        function = combined(*decorators)(function)
-        for option in vars(function)["__click_params__"][before:]:
-            option.heading = heading
-        return function
-
-    return apply
-
-
-class WithHeadings(click.Command):
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = defaultdict(list)
-        for option in self.get_params(ctx):
-            if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
-                rows[getattr(option, "heading", "This command")].append(row)
-        for heading, of_one_subject in rows.items():
-            with formatter.section(heading):
-                formatter.write_dl(of_one_subject)
-
-
 def as_json(function: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)
-
-
-def for_the_gate(function: F) -> F:
-    return combined(
-        setting("--python", "The Python to use; by default, the one with torch.", metavar="PATH"),
-        setting(
-            "--require",
-            "A package, binary or folder that must run on the GPU.",
-            metavar="PACKAGE",
-            multiple=True,
-        ),
-        setting("--smoke", "A shell command that must succeed too.", metavar="CMD"),
-    )(function)
 
 
 def for_a_described_machine(function: F) -> F:
@@ -170,6 +84,6 @@ def usual_platform(*, arm_host: bool) -> str:
 
 
 def driver_of(text: str | None, platform: str) -> Driver:
-    from podguard_entrypoint.tables.cuda import parse_driver
+    from podguard_entrypoint.gate.tables.cuda import parse_driver
 
     return parse_driver(text, platform) if text else Driver()

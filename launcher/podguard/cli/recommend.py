@@ -8,11 +8,11 @@ import click
 
 from podguard_entrypoint import versions
 from podguard_entrypoint.errors import UsageError
-from podguard_entrypoint.tables import gpus
+from podguard_entrypoint.gate.tables import gpus
 
-from ..display.console import print_json
-from ..inspection.recommending import advise
+from ..offline.recommendation import advise
 from . import options
+from .display.console import print_json
 
 
 def _python_version(text: str) -> versions.Version:

@@ -5,32 +5,38 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-from collections.abc import Container
+import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
-from ..records.run import new_id
-from ..records.store import Store
-from ..runs import ownership
-from . import config, options, run_options
+from podguard_entrypoint.errors import PodguardError
+
+from ..model.request import OPTIONS, Request
+from ..model.run import new_id
+from ..model.store import Store
+from ..providers.errors import ProviderError
+from ..service import settings
+from ..service.settings import Settings
+from ..supervisor import ownership
+from ..system import trace
+from . import options
+from .display.console import print_json
+from .request_options import RequestCommand, given_in
 
 if TYPE_CHECKING:
-    from ..service.requests import RunRequest
+    from ..planning.quote import Quote
 
 _COMMAND = "podguard.command"
-_FOR_THE_TERMINAL = ("detach", "dry_run", "as_json")
 
 
-class TakesCommand(options.WithHeadings):
+class TakesCommand(RequestCommand):
     """What follows `--` belongs to the job. All before it is ours, also after the script."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
         ctx.meta[_COMMAND] = tuple(args[split + 1 :])
-        if config.is_needed(ctx, args[:split]):
-            ctx.default_map = config.defaults_for(ctx, self)
         try:
             return super().parse_args(ctx, args[:split])
         except click.UsageError as error:
@@ -51,58 +57,75 @@ class TakesCommand(options.WithHeadings):
         return "The script's own arguments go after --."
 
 
-@click.command(cls=TakesCommand, options_metavar="[OPTIONS]")
+@click.command(cls=TakesCommand, fields=OPTIONS, options_metavar="[OPTIONS]")
 @click.argument(
     "script", required=False, metavar="[SCRIPT] [-- ARGS]", shell_complete=options.files
 )
-@run_options.market
-@run_options.pod_and_job
-@options.setting("--detach", "Return once the job has started.", is_flag=True)
-@options.setting("--dry-run", "Show the plan, and rent nothing.", is_flag=True)
 @options.as_json
 @click.pass_context
-def run(context: click.Context, /, dry_run: bool, detach: bool, as_json: bool, **_: Any) -> int:
+def run(context: click.Context, /, as_json: bool, **_: Any) -> int:
     """Rent a GPU that can run SCRIPT, prove it, run the job, fetch its results, delete the pod.
 
     ARGS are the script's arguments or, without a script, the command. Each option but --resume
     and --json is also a PODGUARD_* variable, and a key in podguard.toml, [tool.podguard] or
     ~/.config/podguard/config.toml.
     """
-    store, run_id = Store(), new_id()
-    may_take_a_pod = not dry_run and store.has_a_kept_pod()
-    with ownership.supervisor_on_standby(run_id) if may_take_a_pod else contextlib.nullcontext():
-        # These take a while to import, in which the supervisor starts.
-        from ..service import launching, resuming
-        from . import planning, watch
-
-        request, notes = request_of(context), list[str]()
-        if request.resume is not None:
-            request, notes = resuming.completed(request, given_anew(context), store)
-        notes += [*config.overridden_tables(context), *config.misspelt_variables(context.command)]
-        plan = planning.shown_plan(request, notes, store, dry_run=dry_run, as_json=as_json)
-        if dry_run:
-            return plan.why_nothing.conclusion.exit_code if plan.why_nothing else 0
-        stored = launching.commit(plan, store, run_id)
-    return watch.watch(store, stored, as_json=as_json, detach=detach, notes=plan.notes * as_json)
-
-
-def request_of(context: click.Context) -> RunRequest:
-    """Return the request that a parsed `podguard run` makes."""
-    from ..planning import names
-    from ..service.requests import RunRequest
-
-    values = {
-        name: value for name, value in context.params.items() if name not in _FOR_THE_TERMINAL
-    }
-    counts_are_from = map(context.get_parameter_source, ("gpu", "gpu_count"))
-    if [each is ParameterSource.DEFAULT_MAP for each in counts_are_from] == [False, True]:
-        values["gpu_count"] = names.parse(values["gpu"])[1] or values["gpu_count"]
-    return RunRequest(
-        **values, arguments=context.meta[_COMMAND], settings_files=config.files_read(context)
+    asked, store, run_id = settings_in(context), Store(), new_id()
+    may_take_a_pod = not asked.request.dry_run and store.has_a_kept_pod()
+    standby = (
+        ownership.supervisor_on_standby(run_id) if may_take_a_pod else contextlib.nullcontext()
     )
+    with trace.recording(), standby:
+        # These take a while to import, in which the supervisor starts.
+        from ..service import launch, resume
+        from . import watch
+
+        request, warnings = resume.completed(asked, store)
+        request = replace(request, dry_run=asked.request.dry_run)
+        quote = _quote_for(request, store, as_json=as_json)
+        quote.warnings += warnings
+        _show(quote, as_json=as_json)
+        if request.dry_run:
+            return quote.why_nothing.conclusion.exit_code if quote.why_nothing else 0
+        stored = launch.commit(quote, store, run_id)
+    notes = quote.notes if as_json else ()
+    return watch.watch(store, stored, as_json=as_json, detach=asked.request.detach, notes=notes)
 
 
-def given_anew(context: click.Context, also: Container[str] = ()) -> list[str]:
-    sources = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
-    names = (name for name in context.params if name not in _FOR_THE_TERMINAL)
-    return [name for name in names if name in also or context.get_parameter_source(name) in sources]
+def settings_in(context: click.Context) -> Settings:
+    """Return what a parsed `podguard run` asks for."""
+    command = {"script": context.params["script"], "arguments": context.meta[_COMMAND]}
+    return settings.resolve(given_in(context) | command)
+
+
+def _quote_for(request: Request, store: Store, *, as_json: bool) -> Quote:
+    """Where a provider or podguard itself fails, the run is stored with its debug log."""
+    from ..service import launch
+    from ..supervisor.reports import report_of
+
+    try:
+        return launch.quote_for(request, store)
+    except Exception as error:
+        is_ours = not isinstance(error, PodguardError | OSError)
+        if not (is_ours or (isinstance(error, ProviderError) and not request.dry_run)):
+            raise
+        failed = launch.unplanned(new_id(), request)
+        launch.record_failure(store, failed, error)
+        if as_json:
+            print_json(report_of(failed, failed.created))
+        if is_ours and failed.conclusion:
+            raise PodguardError(failed.conclusion.message) from error
+        raise
+
+
+def _show(quote: Quote, *, as_json: bool) -> None:
+    from .display import plan
+
+    dry_run = quote.plan.request.dry_run
+    if not as_json:
+        stream = sys.stdout if dry_run else sys.stderr
+        print(plan.describe(quote, stream), file=stream, flush=True)
+    elif dry_run:
+        print_json(plan.as_json(quote))
+    if dry_run and quote.why_nothing:
+        print(quote.why_nothing.conclusion.message, file=sys.stderr)

@@ -5,31 +5,31 @@ from __future__ import annotations
 import sys
 import time
 from dataclasses import asdict
-from typing import Any
 
 import click
 
 from podguard_entrypoint.errors import UsageError
 
-from ..display.closing import closing_warnings, warnings_of_batch
-from ..display.console import print_json, table
-from ..display.jobs import JobViews
-from ..display.last_lines import LastLines
-from ..display.progress import OutputOnly
 from ..exit_codes import EXIT_NOT_GONE, EXIT_PROVIDER
-from ..records.batch import Batch
-from ..records.run import Run, RunState
-from ..records.store import Store
-from ..runs.watching import View
-from ..service import cancelling, following, without_store
+from ..model.batch import Batch
+from ..model.notice import Notice
+from ..model.run import Run, RunState
+from ..model.store import Store
+from ..service import cancellation, watchers, without_store
 from ..service import runs as service
-from . import options, run_list
+from ..service.job_views import JobViews
+from ..service.watchers import View
+from . import options
+from .display import run_list
+from .display.console import print_json, table
+from .display.progress import LastLines, OutputOnly
+from .display.summary import closing_warnings, warnings_of_batch
 from .watch import watch
 
 
 def _complete(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     everything: list[Run | Batch] = [*Store().all(), *Store().batches()]
-    words = (word for each in everything for word in (each.id, each.spec.name))
+    words = (word for each in everything for word in (each.id, each.request.name))
     return [*dict.fromkeys(word for word in words if word and word.startswith(start))]
 
 
@@ -82,7 +82,7 @@ def logs(run_id: str, follow: bool, tail: int | None) -> int:
         return view if tail is None else LastLines(tail, view)
 
     whole = view if isinstance(work, Batch) else shortened(view)
-    watcher = following.watcher(store, work, whole, lambda job: shortened(of_a_job(job)))
+    watcher = watchers.watcher(store, work, whole, lambda job: shortened(of_a_job(job)))
     watcher.follow(until=lambda: not (follow and view.has_reader))
     return UsageError.exit_code if view.write_failed else 0
 
@@ -96,7 +96,7 @@ def attach(run_id: str, as_json: bool) -> int:
     A stopped pod is started again for that. Ctrl-C stops watching, and leaves the job alone.
     """
     store = Store()
-    work = following.reopen(store, store.find_run_or_batch(run_id))
+    work = watchers.reopen(store, store.find_run_or_batch(run_id))
     return watch(store, work, as_json=as_json, only_watches=True)
 
 
@@ -110,14 +110,14 @@ def cancel(run_id: str | None, everything: bool, discard: bool, as_json: bool) -
     if everything == (run_id is not None):
         raise click.UsageError("name one run, or give --all")
     if run_id is not None:
-        run = cancelling.cancel(run_id, _Quiet(), discard=discard)
+        run = cancellation.cancel(run_id, _Quiet(), discard=discard)
         if as_json:
-            print_json(following.report(Store(), run))
+            print_json(watchers.report(Store(), run))
         else:
             _print_cancelled(run)
         return _exit_code_after_cancel(run)
     ended, exit_codes = [], [0]
-    for each in cancelling.cancel_all(_Quiet(), discard=discard):
+    for each in cancellation.cancel_all(_Quiet(), discard=discard):
         if isinstance(each, Run | Batch):
             ended.append(each)
             exit_codes.append(_exit_code_after_cancel(each))
@@ -136,7 +136,7 @@ def cancel(run_id: str | None, everything: bool, discard: bool, as_json: bool) -
 
 
 def _print_cancelled(run: Run | Batch) -> None:
-    report = following.report(Store(), run)
+    report = watchers.report(Store(), run)
     rest = report["message"] if run.state is RunState.HELD else "No pod is left."
     if isinstance(run, Batch):
         kind, warnings = "Batch", warnings_of_batch(run, Store().jobs_of(run.id))
@@ -162,7 +162,7 @@ def sweep(dry_run: bool, as_json: bool) -> int:
     if as_json:
         print_json({"dry_run": dry_run, "actions": [asdict(item) for item in swept]})
     else:
-        would = "would be " * dry_run
+        would = "would be " if dry_run else ""
         rows = [(s.pod or "", s.run or "", would + s.action, s.message) for s in swept]
         headers = ("POD", "RUN", "ACTION", "WHY")
         print(table(headers, rows, sys.stdout) if rows else "Nothing to sweep.")
@@ -179,6 +179,6 @@ class _Quiet(OutputOnly):
     def output(self, stream: int, data: bytes) -> None:
         pass
 
-    def event(self, event: dict[str, Any]) -> None:
-        if event["event"] == "collect-failed" and event["time"] >= self._since:
-            print(f"podguard: {event['text']}", file=sys.stderr)
+    def notice(self, notice: Notice) -> None:
+        if notice.event == "collect-failed" and notice.time >= self._since:
+            print(f"podguard: {notice.text}", file=sys.stderr)

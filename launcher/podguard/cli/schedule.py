@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import time
@@ -15,20 +14,21 @@ import click
 
 from podguard_entrypoint.errors import UsageError
 
-from ..display.console import print_json, table
-from ..planning import costs
-from ..planning.plan import Plan
-from ..plumbing.database import StoreError
-from ..plumbing.units import dollars
-from ..records.run import new_id
-from ..records.store import Store
-from ..runs.report import report_of
-from ..schedules import calendar, install
-from ..schedules import tick as ticking
-from ..schedules.store import Schedule, Schedules
-from ..service.requests import check_name
+from ..model.request import check_name
+from ..model.run import new_id
+from ..model.store import Store
+from ..planning import cautions
+from ..planning.quote import Quote
+from ..service.schedules import calendar, schedulers
+from ..service.schedules import slots as ticking
+from ..service.schedules.schedule import Schedule, Schedules
 from ..service.without_store import sweep_or_stop
+from ..supervisor.reports import report_of
+from ..system.database import StoreError
+from ..system.trace import passing_over
+from ..system.units import dollars
 from . import options, scheduled_runs
+from .display.console import print_json, table
 from .watch import watch
 
 
@@ -69,25 +69,27 @@ def add(
         handled_until=now,
         notify=notify,
     )
-    plan = scheduled_runs.check(new, Store())
-    if plan.why_nothing and not plan.why_nothing.waiting_may_help:
-        print(plan.why_nothing.conclusion.message, file=sys.stderr)
-        return plan.why_nothing.conclusion.exit_code
-    new.notify = plan.spec.results.notify
+    quote = scheduled_runs.check(new, Store())
+    if quote.why_nothing and not quote.why_nothing.waiting_may_help:
+        print(quote.why_nothing.conclusion.message, file=sys.stderr)
+        return quote.why_nothing.conclusion.exit_code
+    new.notify = quote.plan.request.notify
     schedules = Schedules()
     with schedules.exclusively():
         if any(other.name == name for other in schedules.all()):
             raise UsageError(f"there is a schedule called {name} already; remove it first")
         schedules.save(new)
-    if plan.why_nothing:
-        plan.warnings.append(f"A slot would find no pod now. {plan.why_nothing.conclusion.message}")
-    for warning in plan.warnings:
+    if quote.why_nothing:
+        quote.warnings.append(
+            f"A slot would find no pod now. {quote.why_nothing.conclusion.message}"
+        )
+    for warning in quote.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
-    worst = _worst_case(plan)
+    worst = _worst_case(quote)
     if as_json:
         print_json({"name": name, "next": first.isoformat(), "worst_case_usd": round(worst, 2)})
     else:
-        unbounded = plan.spec.terms.spot and plan.spec.limits.budget is None
+        unbounded = quote.plan.terms.spot and quote.plan.request.budget is None
         caveat = ", and more each time it is outbid; --budget sets a cap" if unbounded else ""
         print(f"{name} first runs at {first:%Y-%m-%d %H:%M %Z}, given `podguard schedule install`.")
         print(f"A slot costs at most {dollars(worst)}, retries included{caveat}.")
@@ -143,7 +145,7 @@ def run_now(name: str, as_json: bool) -> int:
     scheduled_runs.use_networks_of([entry])
     scheduled_runs.start(order, store)
     run = store.find(order.run_id)
-    notes = [*scheduled_runs.keys_only_in_the_shell(run.spec)] if run.spec.task.command else []
+    notes = [*scheduled_runs.keys_only_in_the_shell(run.plan)] if run.plan.task.command else []
     return watch(store, run, as_json=as_json, notes=notes)
 
 
@@ -151,7 +153,7 @@ def run_now(name: str, as_json: bool) -> int:
 @options.as_json
 def tick(as_json: bool) -> int:
     """Start what is due, resume runs that lost their owner, and sweep. Safe at any time."""
-    with contextlib.suppress(StoreError):
+    with passing_over(StoreError):
         scheduled_runs.use_networks_of(Schedules().all())
     swept = [item for item in sweep_or_stop() if item.action != "spared"]
     store = Store()
@@ -178,26 +180,26 @@ def tick(as_json: bool) -> int:
 @click.option("--dry-run", is_flag=True, help="Print what would be installed.")
 def install_(scheduler: str | None, dry_run: bool) -> int:
     """Have the system call `podguard schedule tick` every minute."""
-    scheduler = scheduler or install.usual_scheduler()
-    installation = install.describe(scheduler)
+    scheduler = scheduler or schedulers.usual_scheduler()
+    installation = schedulers.describe(scheduler)
     if dry_run:
         texts = [f"# {path}\n{content}" for path, content in installation.files.items()]
         print(installation.cron_line or "\n".join(texts))
     else:
-        install.install(installation)
+        schedulers.install(installation)
         print(f"{scheduler} now calls `schedule tick` every minute. {installation.note}".strip())
     return 0
 
 
-def _worst_case(plan: Plan) -> float:
+def _worst_case(quote: Quote) -> float:
     """Work out the most that a slot can cost.
 
     Prices will have changed by then, so take the highest that would be accepted.
     """
-    spec = plan.spec
-    today = max((c.offer.price for c in plan.usable or plan.candidates), default=0)
-    price = (spec.gpu_filter.price_ceiling or 0) * spec.terms.gpu_count or today
-    return costs.worst_case(spec, price, runs=len(ticking.RETRY_PAUSES) + 1)
+    plan = quote.plan
+    today = max((c.offer.price for c in quote.usable or quote.candidates), default=0)
+    price = (plan.gpu_filter.price_ceiling or 0) * plan.terms.gpu_count or today
+    return cautions.worst_case(plan, price, runs=len(ticking.RETRY_PAUSES) + 1)
 
 
 def _describe(entry: Schedule, store: Store) -> dict[str, Any]:

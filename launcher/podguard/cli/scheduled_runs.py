@@ -14,33 +14,32 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import click
-from click.core import ParameterSource as Source
 
 from podguard_entrypoint.errors import PodguardError, UsageError
 
-from .. import providers, sim
-from ..buckets import access
-from ..planning.plan import Plan
-from ..plumbing import home, locks
-from ..plumbing.transport import NETWORK_VARIABLES
+from .. import providers
+from ..job.buckets.keys import SETTINGS
+from ..model.plan import Plan
+from ..model.request import Request
+from ..model.store import Store
+from ..planning.quote import Quote
 from ..providers import keys
-from ..records.spec import Spec
-from ..records.store import Store
-from ..schedules import install, slots
-from ..schedules.store import Schedule, Schedules
-from ..schedules.tick import Start
-from ..service import launching
-from ..service.requests import RunRequest
-from .run import request_of, run
+from ..service import launch
+from ..service.schedules import schedulers, slots
+from ..service.schedules.schedule import Schedule, Schedules
+from ..service.schedules.slots import Start
+from ..service.settings import Settings
+from ..system import home, locks
+from ..system.processes import PYTHON_MODULE
+from ..system.transport import NETWORK_VARIABLES
+from .run import run, settings_in
 
 _URL_WITH_A_PASSWORD = re.compile(r"(\w+://)?[^/:@]*:[^/]+@")
 
 
 def current_settings() -> dict[str, str]:
     return {
-        name: value
-        for name, value in os.environ.items()
-        if _is_setting(name) or name in access.SETTINGS
+        name: value for name, value in os.environ.items() if _is_setting(name) or name in SETTINGS
     }
 
 
@@ -51,36 +50,33 @@ def use_networks_of(schedules: list[Schedule]) -> None:
             os.environ.setdefault(name, schedule.settings[name])
 
 
-def check(schedule: Schedule, store: Store) -> Plan:
-    """Plan one slot now, and warn of what will be missing when no shell starts it."""
+def check(schedule: Schedule, store: Store) -> Quote:
+    """Quote one slot now, and warn of what will be missing when no shell starts it."""
     if keys.is_among((*schedule.arguments, *schedule.settings.values())):
         raise UsageError("the arguments hold your account key, which is never stored")
-    context = _parse(schedule)
-    for option in ("dry_run", "resume"):
-        if context.params[option]:
-            raise UsageError(f"--{option.replace('_', '-')} makes no sense in a schedule")
-    request = _request_of(schedule)
+    asked = _settings_of(schedule)
+    request = _request_of(schedule, asked)
+    if request.dry_run or request.resume:
+        raise UsageError(
+            f"--{'resume' if request.resume else 'dry-run'} makes no sense in a schedule"
+        )
     if passed_on := [name for name in request.env if "=" not in name]:
         raise UsageError(f"--env {passed_on[0]} will not be set when a slot starts; use --env-file")
-    plan = launching.plan(request, store)
-    if passed_on := [name for name in request.env if "=" not in name]:
-        raise UsageError(f"--env {passed_on[0]} will not be set when a slot starts; use --env-file")
-    plan = launching.plan(request, store)
+    quote = launch.quote_for(request, store)
     stored = "\0".join((*schedule.arguments, schedule.settings.get("PODGUARD_ENV", "")))
-    for name in (name for name, value in plan.job.task.secrets.items() if value in stored):
+    for name in (name for name, value in quote.job.task.secrets.items() if value in stored):
         raise UsageError(
             f"a schedule would store the value of {name} in plain text; put it into an --env-file, "
             "and let the job read the variable"
         )
-    if context.get_parameter_source("env") in (Source.COMMANDLINE, Source.ENVIRONMENT):
-        plan.warnings.append("The values of --env are stored as plain text; --env-file's are not.")
-    plan.warnings += ["A schedule never keeps its pod, so --keep does nothing."] * bool(
-        request.keep
-    )
-    plan.warnings += keys_only_in_the_shell(plan.spec)
-    plan.warnings += _stored_passwords(schedule)
-    plan.warnings += install.cautions_for(schedule.folder)
-    return plan
+    if "env" in asked.given:
+        quote.warnings.append("The values of --env are stored as plain text; --env-file's are not.")
+    if asked.request.keep:
+        quote.warnings.append("A schedule never keeps its pod, so --keep does nothing.")
+    quote.warnings += keys_only_in_the_shell(quote.plan)
+    quote.warnings += _stored_passwords(schedule)
+    quote.warnings += schedulers.cautions_for(schedule.folder)
+    return quote
 
 
 def _stored_passwords(schedule: Schedule) -> Iterator[str]:
@@ -93,11 +89,16 @@ def _stored_passwords(schedule: Schedule) -> Iterator[str]:
             )
 
 
-def keys_only_in_the_shell(spec: Spec) -> Iterator[str]:
-    for key in (providers.named(endpoint.name).key for endpoint in spec.endpoints):
-        if key and key.how_to_store and not any(keys.from_files(key)):
+def keys_only_in_the_shell(plan: Plan) -> Iterator[str]:
+    for key in (providers.named(endpoint.name).key for endpoint in plan.endpoints):
+        if key and key.how_to_store and not any(key.from_files()):
             yield f"The key is only in this shell. For slots to find it, {key.how_to_store}."
-    if spec.buckets and spec.buckets.keys.access.get("key") and not spec.buckets.keys.profile:
+    if (
+        (known := plan.buckets and plan.buckets.keys)
+        and known.access
+        and known.access.key
+        and not known.profile
+    ):
         yield "The AWS keys are only in this shell. For slots to find them, put them in a profile."
 
 
@@ -109,12 +110,10 @@ def start(order: Start, store: Store) -> None:
             raise UsageError(f"the schedule's folder, {schedule.folder}, is gone")
         subprocess.run(
             [
-                sys.executable,
-                "-P",
-                "-m",
+                *PYTHON_MODULE,
                 __name__,
                 schedule.name,
-                *[order.run_id] * order.is_a_trial,
+                *([order.run_id] if order.is_a_trial else []),
             ],
             cwd=schedule.folder,
             env=_environment_of(schedule),
@@ -131,21 +130,21 @@ def _start_here(name: str, trial: str | None = None) -> None:
         for schedule in (each for each in Schedules().all() if each.name == name):
             if order := Start.trial(schedule, trial) if trial else Start.due(schedule, store):
                 try:
-                    slots.start(order, _request_of(schedule), store)
+                    slots.start(order, _request_of(schedule, _settings_of(schedule)), store)
                 except PodguardError as error:
                     slots.record_unstarted(order, error, store)
 
 
-def _parse(schedule: Schedule) -> click.Context:
+def _settings_of(schedule: Schedule) -> Settings:
     try:
-        return run.make_context("run", list(schedule.arguments))
+        return settings_in(run.make_context("run", list(schedule.arguments)))
     except click.ClickException as error:
         raise UsageError(error.format_message()) from None
 
 
-def _request_of(schedule: Schedule) -> RunRequest:
-    request = request_of(_parse(schedule))
-    return replace(request, notify=schedule.notify or request.notify, schedule=schedule.name)
+def _request_of(schedule: Schedule, asked: Settings) -> Request:
+    notify = schedule.notify or asked.request.notify
+    return replace(asked.request, notify=notify, schedule=schedule.name, keep=0)
 
 
 def _environment_of(schedule: Schedule) -> dict[str, str]:
@@ -162,7 +161,6 @@ def _is_setting(name: str) -> bool:
 
 
 if __name__ == "__main__":
-    sim.plug_in()
     try:
         _start_here(*sys.argv[1:])
     except PodguardError as failure:  # of the store, which the tick will meet and report too

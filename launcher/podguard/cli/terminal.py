@@ -11,9 +11,10 @@ import threading
 import tty
 from collections.abc import Callable, Iterator
 
-from ..agent_client.remote_command import RemoteCommand, TerminalShape
-from ..agent_client.retrying_channel import PodGoneError
-from ..display.progress import OutputOnly
+from ..pods.channel import PodGoneError
+from ..pods.remote_command import RemoteCommand, TerminalShape
+from ..system.trace import passing_over
+from .display.progress import OutputOnly
 
 _resizing = threading.Lock()
 
@@ -49,7 +50,7 @@ def _raw_input() -> Iterator[None]:
 
 def _in_background(action: Callable[[], None]) -> None:
     def quietly() -> None:
-        with contextlib.suppress(PodGoneError, OSError):  # the main thread reports it
+        with passing_over(PodGoneError, OSError):  # the main thread reports it
             action()
 
     threading.Thread(target=quietly, daemon=True).start()

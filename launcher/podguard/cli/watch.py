@@ -8,15 +8,15 @@ import time
 from collections.abc import Sequence
 
 from .. import providers
-from ..display import closing, progress
-from ..display.console import print_json
-from ..display.jobs import JobViews
-from ..plumbing.database import StoreError
-from ..records.batch import Batch
-from ..records.run import Run, RunState
-from ..records.store import Store
-from ..runs import ownership
-from ..service import following, without_store
+from ..model.batch import Batch
+from ..model.run import Run, RunState
+from ..model.store import Store
+from ..service import watchers, without_store
+from ..service.job_views import JobViews
+from ..supervisor import ownership
+from ..system.database import StoreError
+from .display import progress, summary
+from .display.console import print_json
 
 _LONG_JOB = 3600
 _TIME_TO_NOTIFY = 45
@@ -67,7 +67,7 @@ def _watch(
     notes: Sequence[str],
 ) -> int:
     view = progress.view_for(run, as_json=as_json)
-    watcher = following.watcher(store, run, view, JobViews(view), resume=True)
+    watcher = watchers.watcher(store, run, view, JobViews(view), resume=True)
     replies = _REPLIES_FOR_A_BATCH if isinstance(run, Batch) else _REPLIES
     handled: list[int] = []
 
@@ -85,20 +85,20 @@ def _watch(
         view.note(note)
     if watcher.follow(is_done, up_to=detaches_at):
         if as_json:
-            print_json(following.report(store, store.find_run_or_batch(run.id)))
+            print_json(watchers.report(store, store.find_run_or_batch(run.id)))
         else:
             view.note(_how_to_come_back(run))
             print(run.id)
         return 0
     run = _once_notified(store, run)
     if as_json:
-        print_json(following.report(store, run))
+        print_json(watchers.report(store, run))
     if run.state is RunState.ACTIVE or not run.conclusion:
         return 128 + received[0] if received else 0
     if isinstance(run, Batch) and not as_json:
-        print(closing.closing_words_of_batch(run, store.jobs_of(run.id)), file=sys.stderr)
+        print(summary.closing_words_of_batch(run, store.jobs_of(run.id)), file=sys.stderr)
     elif isinstance(run, Run) and not as_json:
-        print(closing.closing_words(run), file=sys.stderr)
+        print(summary.closing_words(run), file=sys.stderr)
     return run.conclusion.exit_code
 
 
@@ -108,7 +108,7 @@ def _once_notified(store: Store, run: Run | Batch) -> Run | Batch:
     while True:
         run = store.find_run_or_batch(run.id)
         is_due = run.state is not RunState.ACTIVE and run.announced != run.conclusion
-        if not (is_due and run.spec.results.notify):
+        if not (is_due and run.request.notify):
             return run
         if time.monotonic() > deadline or not ownership.has_owner(run.id):
             return run
@@ -125,8 +125,8 @@ def _how_to_come_back(run: Run | Batch) -> str:
     if run.bucket_folder:
         return f"{text}go to {run.bucket_folder} either way."
     text += "come home either way."
-    spec = run.spec
-    could_use_a_volume = providers.named(run.endpoint.name).has_volumes and not spec.terms.volume
-    if spec.limits.timeout > _LONG_JOB and could_use_a_volume:
+    plan = run.plan
+    could_use_a_volume = providers.capabilities(run.endpoint).has_volumes and not plan.terms.volume
+    if plan.timeout > _LONG_JOB and could_use_a_volume:
         text += " For a long job use --volume or a bucket, so that its results outlast this pod."
     return text

@@ -6,11 +6,11 @@ import os
 
 import click
 
-from ..display.console import print_json
 from ..images import wrap as wrapping
-from ..images.reference import Reference
-from ..plumbing import engine
+from ..images.image import Reference
+from ..system import engine
 from . import options
+from .display.console import print_json
 
 
 @click.command()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import threading
@@ -10,15 +9,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from podguard_entrypoint import versions
-from podguard_entrypoint.facts import Build
+from podguard_entrypoint.gate.facts import Build
 from podguard_entrypoint.versions import Version
 
-from ..plumbing import engine
-from . import guess, label, memory
-from .contents import Contents, contents_of
-from .reference import Reference
+from ..system import engine, trace
+from . import guess, known_builds
+from .guess import Contents, contents_of
+from .image import Image, NoSuchImageError, Reference, UnreadableImageError
 from .registry import Registry
-from .source import Image, NoSuchImageError, UnreadableImageError
 
 _TIMEOUT = 8
 
@@ -80,9 +78,9 @@ def learn(
 
 
 def read_build(image: Image, *, deep: bool) -> tuple[Build, str] | None:
-    if known := memory.recall(image.digest):
+    if known := known_builds.recall(image.digest):
         return known
-    stamp = label.read(image)
+    stamp = known_builds.read_label(image)
     if stamp and stamp.current:
         return stamp.build, "its podguard label"
     if not deep:
@@ -90,15 +88,15 @@ def read_build(image: Image, *, deep: bool) -> tuple[Build, str] | None:
     from . import layers
 
     build = layers.read_build(image)
-    memory.remember(image.digest, build, "its layers")
+    known_builds.remember(image.digest, build, "its layers")
     return build, "its layers"
 
 
 def _guess(reference: Reference, image: Image) -> tuple[Build, str] | None:
-    stamp = label.read(image)
+    stamp = known_builds.read_label(image)
     if stamp is None:
         return guess.guess_build(reference, image)
-    ours = max((n for n, step in enumerate(image.history) if label.NAME in step), default=0)
+    ours = max((n for n, step in enumerate(image.history) if known_builds.LABEL in step), default=0)
     later = guess.from_history(image.history[ours + 1 :], f"linux-{image.cpu}")
     if later is None:
         return stamp.build, "the podguard label of its base image"
@@ -106,7 +104,7 @@ def _guess(reference: Reference, image: Image) -> tuple[Build, str] | None:
 
 
 def _without_image(name: str, reference: Reference, problem: str) -> ImageFacts:
-    earlier = memory.recall(name)
+    earlier = known_builds.recall(name)
     guessed = (earlier[0], "an earlier pod of this name") if earlier else None
     build, source = guessed or guess.guess_build(reference, None) or (Build(), None)
     return ImageFacts(
@@ -121,7 +119,7 @@ def _without_image(name: str, reference: Reference, problem: str) -> ImageFacts:
 
 
 def _from_engine(name: str) -> Image | None:
-    with contextlib.suppress(engine.NoEngineError):
+    with trace.passing_over(engine.NoEngineError):
         if host := engine.address(engine.chosen(os.environ)):
             from . import local
 
@@ -142,7 +140,7 @@ def _in_time(registry: Registry, cpu: str) -> Image:
         except Exception as error:
             answer.set_exception(error)
 
-    threading.Thread(target=ask, daemon=True).start()
+    threading.Thread(target=trace.carried(ask), daemon=True).start()
     try:
         return answer.result(_TIMEOUT)
     except TimeoutError:

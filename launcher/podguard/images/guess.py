@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from podguard_entrypoint import targets, versions
-from podguard_entrypoint.facts import Build, Library
-from podguard_entrypoint.tables import torch_builds
+from packaging.markers import Marker
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion
+
+from podguard_entrypoint import versions
+from podguard_entrypoint.gate import targets
+from podguard_entrypoint.gate.facts import Build, Library
+from podguard_entrypoint.gate.tables import torch_builds
 from podguard_entrypoint.versions import Version
 
 from .. import data
-from . import pins
-from .reference import Reference
-from .source import Image
+from .image import Image, Reference
 
 _NUMBER = r"\d\.\d+\.\d+"
+_TORCH = re.compile(
+    r"""(?:^|[\s"'])torch(?:\[\w+\])?((?: ?(?:[=<>~!]=|[<>]) ?[\w.+*]+,?)*)(?=$|[\s"';\\])""", re.M
+)
+_INDEX = re.compile(r"(?:/whl/|--torch-backend[= ])(cu\d+|rocm[\d.]*\d|cpu|nightly|test)")
+UNKNOWN = Build()
+_ONLY_DESCRIBES = re.compile(r"(^|\(nop\) +)(ENV|ARG|LABEL|VOLUME|CMD|ENTRYPOINT) ")
+_ADDS_PACKAGES = re.compile(r"\b(pip3?|uv|conda|mamba|micromamba|poetry|setup\.py|COPY)\b")
 
 
 def guess_build(reference: Reference, image: Image | None) -> tuple[Build, str] | None:
@@ -40,7 +51,7 @@ def from_history(steps: Sequence[str], platform: str) -> Build | None:
             expanded = re.sub(rf"\$\{{{name}\}}|\${name}\b", value.replace("\\", ""), expanded)
         # Without a version, a step installed whatever was the newest on its day.
         if re.search(r"\b(pip3?|uv)\b.* (install|add)\b", expanded):
-            pinned = pins.pinned_build(expanded, build or Build(), platform)
+            pinned = pinned_build(expanded, build or Build(), platform)
             build = (pinned if re.search(r"torch ?==", expanded) else None) or build
     return build
 
@@ -49,6 +60,80 @@ def toolkit_of_tag(tag: str) -> Version:
     """Return the CUDA of the base image that a tag such as `cu1281` or `cuda12.4.1` names."""
     match = re.search(r"cuda-?(\d+)\.(\d)|cu(1\d)(\d)\d\b", tag)
     return tuple(int(part) for part in match.groups() if part) if match else ()
+
+
+def pinned_build(text: str, installed: Build, platform: str) -> Build | None:
+    """Return what `text` puts in place of `installed`: None for nothing, UNKNOWN if unclear."""
+    text = re.sub(r"(?m)(^|\s)#.*", "", text)
+    if re.search(r"(?<![\w-])torch ?(@|-\d)", text):  # a URL or a file
+        return UNKNOWN
+    matches = _TORCH.findall(text)
+    if not matches:
+        return None
+    try:
+        wanted = SpecifierSet(next((match for match in matches if match), "").rstrip(","))
+        replaces = re.search(r"(?<!\S)(-U|--upgrade|--force-reinstall|uninstall)\b", text)
+        if installed.torch and not replaces and wanted.contains(installed.torch, prereleases=True):
+            return None
+    except (InvalidSpecifier, InvalidVersion):
+        return UNKNOWN
+    local = re.search(r"\+([\w.]+)", str(wanted))
+    index = _INDEX.search(text)
+    variant = local[1] if local else index[1] if index else ""
+    wanted = SpecifierSet(re.sub(r"\+[\w.]+", "", str(wanted)))
+    python = versions.show(installed.python_version)
+    for release in torch_builds.releases():
+        for version in wanted.filter(reversed(list(release.torchvision))):
+            build = torch_builds.lookup(f"{version}+{variant}".rstrip("+"), platform)
+            if build and (not python or python in release.pythons):
+                return build._replace(python_version=installed.python_version)
+    return UNKNOWN
+
+
+def is_for_another_system(requirement: str) -> bool:
+    """Whether a requirement's marker rules out Linux on x86-64."""
+    linux = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+    try:
+        return not Marker(requirement.partition(";")[2]).evaluate({**linux, "os_name": "posix"})
+    except (ValueError, KeyError):
+        return False
+
+
+@dataclass(frozen=True)
+class Contents:
+    python: str = ""
+    """Such as `3.12`; empty if unknown."""
+    glibc: str = ""
+    is_plain: bool = False
+    """Whether it holds no packages beyond those of a stock PyTorch image."""
+    lacks_torch: bool = False
+    env: dict[str, str] = field(default_factory=dict)
+    own_folders: tuple[str, ...] = ()
+    """Those in which its build has worked or put files, unless it is a stock image."""
+
+    @property
+    def software_folders(self) -> list[str]:
+        names = ("PATH", "PYTHONPATH", "VIRTUAL_ENV", "LD_LIBRARY_PATH")
+        return [folder for name in names for folder in self.env.get(name, "").split(":") if folder]
+
+
+def contents_of(reference: Reference, image: Image | None) -> Contents:
+    known, tag = data.load("images"), reference.tag or ""
+    env, history = (image.env, image.history) if image else ({}, ())
+    labelled = image.labels.get("org.opencontainers.image.version", "") if image else ""
+    ubuntu = re.search(r"ubuntu-?(\d\d)\.?04", f"{tag} ubuntu{labelled}")
+    system = known["ubuntu"].get(ubuntu[1], {}) if ubuntu else {}
+    name = f"{reference.repository}:{tag}"
+    tagged = re.search(r"(?:\bpy|^library/python:)(3)\.?(\d{1,2})\b", name)
+    python = versions.show(versions.parse(env.get("PYTHON_VERSION"))[:2])
+    python = python or (".".join(tagged.groups()) if tagged else "")
+    if not python and re.match(known["use_ubuntus_python"], name):
+        python = system.get("python", "")
+    lacks_torch = bool(re.match(known["without_torch"], name))
+    is_stock = lacks_torch or bool(re.match(known["with_only_torch"], name))
+    is_plain = is_stock or (image is not None and not any(map(_ADDS_PACKAGES.search, history)))
+    own = () if is_stock or image is None else _folders_named_in(image)
+    return Contents(python, system.get("glibc", ""), is_plain, lacks_torch, env, own)
 
 
 def _from_environment(env: dict[str, str], platform: str) -> Build | None:
@@ -104,3 +189,9 @@ def _with_runpods_torchvision(build: Build) -> Build:
     names = tuple(t for t in build.targets if targets.capability(t) <= targets.capability(last))
     vision = Library("_C.so", ((names, 1),), package="torchvision", names=("torchvision",))
     return build._replace(libraries=(vision,))
+
+
+def _folders_named_in(image: Image) -> tuple[str, ...]:
+    steps = (step for step in image.history if not _ONLY_DESCRIBES.search(step))
+    named = [path for step in steps for path in re.findall(r"(?<![\w./=:-])/[\w./-]+", step)]
+    return tuple(filter(None, dict.fromkeys([image.config.get("WorkingDir") or "", *named])))

@@ -1,33 +1,85 @@
-"""Finds torch and its extensions in an image's layers, newest first, writing nothing to disk."""
+"""A layer as a file that seeks forwards only, unpacked on the way in constant memory."""
 
 from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import posixpath
 import re
+import sys
 import tarfile
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from podguard_entrypoint import versions
-from podguard_entrypoint.binaries import fatbin, read_stream
-from podguard_entrypoint.binaries.source import Source, Span
-from podguard_entrypoint.binaries.tally import Tally
 from podguard_entrypoint.errors import UnreadableBinaryError
-from podguard_entrypoint.facts import Build, Library
-from podguard_entrypoint.probes import extensions, torch_files
+from podguard_entrypoint.gate.binaries import fatbin, read_stream
+from podguard_entrypoint.gate.binaries.bounds import Source, Span, Tally
+from podguard_entrypoint.gate.facts import Build, Library
+from podguard_entrypoint.gate.probes import native_code, torch_build
 
-from .source import Chunks, Image, UnreadableImageError
-from .streams import ForwardFile
+from .image import Chunks, Image, UnreadableImageError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_BLOCK = 1 << 20
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _IN_SITE = re.compile(r"(.*?/(?:site|dist)-packages)/(.+)")
-_VERSION, _CONFIG = f"torch/{torch_files.VERSION_FILE}", f"torch/{torch_files.CONFIG_FILE}"
-_KERNELS = {f"torch/{name}" for name in torch_files.KERNEL_LIBRARIES}
+_VERSION, _CONFIG = f"torch/{torch_build.VERSION_FILE}", f"torch/{torch_build.CONFIG_FILE}"
+_KERNELS = {f"torch/{name}" for name in torch_build.KERNEL_LIBRARIES}
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _FITS_IN_MEMORY = 16 << 20
+
+
+class ForwardFile:
+    def __init__(self, chunks: Chunks) -> None:
+        self._blocks = _unpacked(chunks)
+        self._buffer = b""
+        self._start = 0
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> int:
+        if position < self._start:
+            raise UnreadableImageError("a layer is corrupt")
+        self._position = position
+        return position
+
+    def read(self, size: int) -> bytes:
+        self._fill(size)
+        offset = self._position - self._start
+        data = self._buffer[offset : offset + size]
+        self._position += len(data)
+        return data
+
+    def find(self, marker: bytes, end: int) -> int | None:
+        """Move just past the next `marker` that lies before `end`, and return that position."""
+        while self._position + len(marker) <= end and self._fill(len(marker)):
+            found = self._buffer.find(marker, self._position - self._start, end - self._start)
+            if found >= 0:
+                return self.seek(self._start + found + len(marker))
+            self._position = self._start + len(self._buffer) - len(marker) + 1
+        return None
+
+    def _fill(self, size: int) -> bool:
+        while self._start + len(self._buffer) < self._position + size:
+            block = next(self._blocks, None)
+            if block is None:
+                return False
+            # tarfile steps back by a byte to check that a member is whole.
+            passed = max(0, min(self._position - self._start - 1, len(self._buffer)))
+            self._start += passed
+            self._buffer = self._buffer[passed:] + block
+        return True
 
 
 @dataclass
@@ -43,8 +95,8 @@ class _Site:
     def build(self) -> Build | None:
         if _VERSION not in self.texts:
             return None
-        build = torch_files.describe(self.texts[_VERSION], self.texts.get(_CONFIG, ""), self.names)
-        blas = torch_files.blas_targets(self.blas_files)
+        build = torch_build.describe(self.texts[_VERSION], self.texts.get(_CONFIG, ""), self.names)
+        blas = torch_build.blas_targets(self.blas_files)
         own = self.kernels.containers[0][0] if self.kernels and self.kernels.containers else ()
         targets = build.targets or own or blas
         return build._replace(targets=targets, blas_targets=blas, libraries=tuple(self.libraries))
@@ -125,8 +177,40 @@ class _Reader:
         elif name in _KERNELS:
             if _CONFIG not in site.texts and not site.kernels:
                 site.kernels = _read_binary(file, member.size, name)
-        elif extensions.is_worth_reading(name) and (lib := _read_binary(file, member.size, name)):
-            site.libraries.append(extensions.attributed(lib, name))
+        elif native_code.is_worth_reading(name) and (lib := _read_binary(file, member.size, name)):
+            site.libraries.append(native_code.attributed(lib, name))
+
+
+def _unpacked(chunks: Chunks) -> Chunks:
+    first = b""
+    while len(first) < len(_ZSTD) and (chunk := next(chunks, None)) is not None:
+        first += chunk
+    chunks = itertools.chain([first], chunks)
+    try:
+        if first.startswith(_GZIP):
+            yield from _decoded(chunks, lambda: zlib.decompressobj(wbits=31))
+        elif first.startswith(_ZSTD):
+            yield from _decoded(chunks, zstd.ZstdDecompressor)
+        else:
+            yield from chunks
+    except (zlib.error, zstd.ZstdError):
+        raise UnreadableImageError("a layer is corrupt") from None
+
+
+def _decoded(chunks: Chunks, new_decoder: Callable[[], Any]) -> Chunks:
+    """Decode any number of members or frames in a row, as lazily pulled layers have."""
+    decoder = new_decoder()
+    for data in chunks:
+        while True:
+            block = decoder.decompress(data, _BLOCK)
+            yield block
+            data = getattr(decoder, "unconsumed_tail", b"")
+            if decoder.eof:
+                data, decoder = decoder.unused_data, new_decoder()
+                if not data:
+                    break
+            elif not data and len(block) < _BLOCK:
+                break
 
 
 def _is_of_interest(name: str) -> bool:
@@ -135,7 +219,7 @@ def _is_of_interest(name: str) -> bool:
         or name in _KERNELS
         or name.endswith((".dist-info", ".dist-info/METADATA"))
         or "TensileLibrary" in name
-        or extensions.is_worth_reading(name)
+        or native_code.is_worth_reading(name)
     )
 
 

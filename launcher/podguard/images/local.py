@@ -7,15 +7,17 @@ from typing import cast
 
 import docker
 
-from ..plumbing.transport import describe
-from .source import Chunks, Image, UnreadableImageError, cpu_name
+from ..system import trace
+from ..system.transport import describe
+from .image import Chunks, Image, UnreadableImageError, cpu_name
 
 
 def find(client: docker.DockerClient, name: str) -> Image | None:
     try:
         image = client.images.get(name)
         history = tuple(step.get("CreatedBy", "") for step in reversed(image.history()))
-    except OSError:  # the SDK's errors are among these
+    except OSError as error:  # the SDK's errors are among these
+        trace.note_error(error)
         return None
     attributes = image.attrs
     return Image(

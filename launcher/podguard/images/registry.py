@@ -1,22 +1,35 @@
-"""Reads manifests, configs and layers from an OCI registry."""
+"""Reads an OCI registry, with the logins of Docker's config file and its credential helpers."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import json
 import re
+import subprocess
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlencode, urljoin, urlsplit
 
 import urllib3
 
-from ..plumbing import transport
-from .credentials import IDENTITY_TOKEN, login_for
-from .reference import DOCKER_HUB, Reference
-from .source import Chunks, Image, NoSuchImageError, UnreadableImageError, cpu_name
+from podguard_entrypoint.errors import UsageError
 
+from ..system import engine, text, trace, transport
+from .image import (
+    DOCKER_HUB,
+    Chunks,
+    Image,
+    NoSuchImageError,
+    Reference,
+    UnreadableImageError,
+    cpu_name,
+)
+
+_HELPER_TIMEOUT = 5
+IDENTITY_TOKEN = "<token>"
 _MANIFESTS = ", ".join(
     (
         "application/vnd.oci.image.index.v1+json",
@@ -30,6 +43,43 @@ _LAYER_TIMEOUT = 60
 _MAX_REDIRECTS = 5
 _MAX_DOCUMENT = 16 << 20
 _CHUNK = 1 << 18
+
+
+class Login(NamedTuple):
+    user: str
+    secret: str
+
+    @property
+    def header(self) -> str:
+        return "Basic " + base64.b64encode(f"{self.user}:{self.secret}".encode()).decode()
+
+
+def login_for(registry: str) -> Login | None:
+    """Return the login that `docker pull` would use. Other registries' entries are not read."""
+    path = engine.config_folder() / "config.json"
+    if not path.is_file():
+        return None
+    from docker import auth
+
+    def ours(table: Mapping[str, Any] | None) -> Any:
+        entries = (table or {}).items()
+        return next((e for name, e in entries if auth.resolve_index_name(name) == registry), None)
+
+    try:
+        config = json.loads(text.read(path))
+        helper = ours(config.get("credHelpers")) or config.get("credsStore")
+        server = auth.INDEX_URL if registry == auth.INDEX_NAME else registry
+        if helper and (login := _ask_helper(helper, server)):
+            return login
+        entry = ours(config.get("auths")) or {}
+        if entry.get("identitytoken"):
+            return Login(IDENTITY_TOKEN, entry["identitytoken"])
+        if entry.get("auth"):
+            return Login(*auth.decode_auth(entry["auth"]))
+        user = entry.get("username")
+        return Login(user, entry.get("password", "")) if user else None
+    except (UsageError, ValueError, AttributeError, TypeError):
+        raise UnreadableImageError(f"{path} is not a valid Docker config") from None
 
 
 class Registry:
@@ -148,6 +198,23 @@ class Registry:
 
     def _error(self, what: str) -> UnreadableImageError:
         return UnreadableImageError(f"{self._reference.registry} {what}")
+
+
+def _ask_helper(helper: str, server: str) -> Login | None:
+    """Run a credential helper. The SDK would do so without a deadline, and on our stderr."""
+    try:
+        done = subprocess.run(
+            [f"docker-credential-{helper}", "get"],
+            input=server.encode(),
+            capture_output=True,
+            timeout=_HELPER_TIMEOUT,
+            check=True,
+        )
+        answer = json.loads(done.stdout)
+        return Login(answer["Username"], answer["Secret"])
+    except (OSError, subprocess.SubprocessError, ValueError, KeyError) as error:
+        trace.note_error(error)
+        return None
 
 
 def _choose(manifests: list[dict[str, Any]], cpu: str) -> str:

@@ -13,12 +13,13 @@ from docker.utils import parse_repository_tag
 
 from podguard_entrypoint import archive
 from podguard_entrypoint.errors import UsageError
-from podguard_entrypoint.facts import Build
+from podguard_entrypoint.gate.facts import Build
 
-from ..plumbing.transport import describe
-from . import label, local
+from ..system import trace
+from ..system.transport import describe
+from . import known_builds, local
 from .facts import read_build
-from .source import Image
+from .image import Image
 
 GATE_PATH = "/usr/local/bin/podguard-entrypoint"
 _PYTHONS = ("python3", "python", "/opt/conda/bin/python")
@@ -30,7 +31,7 @@ def wrap(client: docker.DockerClient, name: str, tag: str) -> tuple[str, Build]:
     try:
         image = local.find(client, name) or _pull(client, name)
         gate = hashlib.sha256(archive.build()).hexdigest()
-        stamp = label.read(image)
+        stamp = known_builds.read_label(image)
         build, _ = read_build(image, deep=True) or (Build(), "")
         is_wrapped = stamp and stamp.current and stamp.gate == gate and _has_gate(image)
         wrapped = image.digest if is_wrapped else _build(client, image, build, gate)
@@ -43,7 +44,7 @@ def wrap(client: docker.DockerClient, name: str, tag: str) -> tuple[str, Build]:
 
 
 def _has_gate(image: Image) -> bool:
-    return label.is_gated(image.config.get("Entrypoint") or ())
+    return known_builds.is_gated(image.config.get("Entrypoint") or ())
 
 
 def _pull(client: docker.DockerClient, name: str) -> Image:
@@ -56,7 +57,7 @@ def _pull(client: docker.DockerClient, name: str) -> Image:
 
 def _build(client: docker.DockerClient, image: Image, build: Build, gate: str) -> str:
     entrypoint = list(image.config.get("Entrypoint") or ())
-    if not label.is_gated(entrypoint):
+    if not known_builds.is_gated(entrypoint):
         entrypoint = [_python_of(client, image), GATE_PATH, "--", *entrypoint]
     lines = [
         f"FROM {image.digest}",
@@ -73,7 +74,7 @@ def _build(client: docker.DockerClient, image: Image, build: Build, gate: str) -
             member.size, member.mode = len(content), 0o755
             tar.addfile(member, io.BytesIO(content))
     context.seek(0)
-    labels = {label.NAME: label.write(build, image.diff_ids, gate)}
+    labels = {known_builds.LABEL: known_builds.write_label(build, image.diff_ids, gate)}
     built, _ = client.images.build(
         fileobj=context, custom_context=True, labels=labels, forcerm=True
     )
@@ -89,7 +90,8 @@ def _python_of(client: docker.DockerClient, image: Image) -> str:
             container.start()
             if container.wait(timeout=120)["StatusCode"] == 0:
                 return python
-        except docker.errors.APIError:  # the image has no such program
+        except docker.errors.APIError as error:  # the image has no such program
+            trace.note_error(error)
             continue
         finally:
             container.remove(v=True, force=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -12,16 +12,21 @@ from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.files.tree import folders_of, is_within
 
 from .. import providers
-from ..plumbing.transport import is_loopback
-from ..project.job import Job
-from ..providers.registration import Endpoint
-from ..records.spec import BucketKeys, Buckets, Input
+from ..job.assembly import Job
+from ..model.offer import Endpoint
+from ..model.plan import BucketKeys, Buckets, Input
+from ..system.transport import is_loopback
 
 
-def fitted(
-    buckets: Buckets, files: Collection[str], job: Job, checkpoint_dir: str | None
-) -> Buckets:
+def fitted(job: Job) -> Buckets | None:
     """Refuse inputs that cannot lie beside the project, and find out whether setup needs them."""
+    if job.buckets is None:
+        return None
+    buckets, files, checkpoint_dir = (
+        job.buckets.buckets,
+        job.buckets.files,
+        job.results.checkpoint_dir,
+    )
     selection, folders = job.selection, folders_of(files)
     clashes = [name for name in folders if name in selection.stamps]
     clashes += [name for name in files if name in selection.folders or name in selection.files]
@@ -38,20 +43,22 @@ def fitted(
 
 
 def mixed_into_inputs(inputs: Sequence[Input], job: Job) -> Iterator[str]:
-    for each in (each for each in inputs if each.is_folder and each.path not in (".", "./")):
-        start = f"{each.path.rstrip('/')}/"
+    for source in (
+        source for source in inputs if source.is_folder and source.path not in (".", "./")
+    ):
+        start = f"{source.path.rstrip('/')}/"
         own = sorted(n for n in job.selection.statuses if n.startswith(start) and "/." not in n)
         if own:
-            more = f" and {len(own) - 1} more" if own[1:] else ""
+            rest = f" and {len(own) - 1} more" if own[1:] else ""
             yield (
-                f"The project's {own[0]}{more} will lie among the files of --input {each.path}. "
+                f"The project's {own[0]}{rest} will lie among the files of --input {source.path}. "
                 f"To have the input alone, put /{start} into .podguardignore."
             )
 
 
 def refuse_out_of_reach(keys: BucketKeys, endpoints: Sequence[Endpoint]) -> None:
     """Refuse a store on this machine, unless the pods are processes on it too."""
-    store = keys.access["endpoint"] or ""
+    store = (keys.access and keys.access.endpoint) or ""
     are_here = (providers.is_simulated(e) or _is_here(e.url) for e in endpoints)
     if _is_here(store) and not all(are_here):
         raise UsageError(f"the store at {store} is on this machine, where no pod can reach it")
@@ -62,7 +69,7 @@ def cautions(keys: BucketKeys, seconds: float) -> Iterator[str]:
     if keys.expires and (left := keys.expires - time.time()) < seconds:
         renewal = "only while this machine is on" if keys.profile else "by nothing"
         yield f"The AWS keys expire in {durations.show(max(left, 0))}, and are renewed {renewal}."
-    elif keys.access["token"] and not keys.expires:
+    elif keys.access and keys.access.token and not keys.expires:
         yield "The AWS keys are temporary. Once they expire, the pod cannot reach the bucket."
 
 

@@ -1,4 +1,4 @@
-"""Warnings about a plan that can be carried out, but may not do what the user expects."""
+"""The most that a plan can cost, and warnings where it may not do what the user expects."""
 
 from __future__ import annotations
 
@@ -6,19 +6,30 @@ import math
 import os
 import shlex
 
-from podguard_entrypoint import command_line
 from podguard_entrypoint.files.tree import is_within
+from podguard_entrypoint.gate import command_line
 
-from ..plumbing.units import counted
-from ..project.job import Job
-from ..project.selection import Selection
-from ..records.batch import Variations
-from ..records.spec import Spec
+from ..job.assembly import Job
+from ..job.selection import Selection
+from ..model.batch import Variations
+from ..model.plan import Plan
+from ..system.units import counted
 from .ranking import Candidate
 
 
+def worst_case(plan: Plan, price: float, traffic: float = 0, runs: int = 1) -> float:
+    """Let every pod run to every limit: a job that is moved gets its whole --timeout again."""
+    request = plan.request
+    has_setup = plan.task.setup or plan.task.install or plan.buckets
+    start_up = request.boot_timeout + (plan.setup_timeout if has_setup else 0)
+    seconds = start_up + plan.timeout + request.linger + request.keep_on_failure
+    dollars = request.max_attempts * runs * (price * seconds / 3600 + traffic)
+    dollars += price * request.keep / 3600
+    return dollars if request.budget is None else min(dollars, request.budget)
+
+
 def cautions_for(
-    spec: Spec, job: Job, first: Candidate, balance: float | None, batch: Variations | None
+    plan: Plan, job: Job, first: Candidate, balance: float | None, batch: Variations | None
 ) -> list[str]:
     """Return the warnings for a plan that would begin with this offer."""
     cautions = [
@@ -29,27 +40,27 @@ def cautions_for(
         if finding.status in ("warn", "fail")
     ]
     cautions += filter(None, [last_resort(first)])
-    if spec.terms.gpu_count > 1 and job.is_one_process:
+    if plan.terms.gpu_count > 1 and job.is_one_process:
         cautions.append(
-            f"{spec.terms.gpu_count} GPUs are rented for one process. To use them all: "
-            f"podguard run -- torchrun --nproc-per-node {spec.terms.gpu_count} SCRIPT"
+            f"{plan.terms.gpu_count} GPUs are rented for one process. To use them all: "
+            f"podguard run -- torchrun --nproc-per-node {plan.terms.gpu_count} SCRIPT"
         )
     processes = command_line.parse(job.task.command).processes or 0
-    if processes > spec.terms.gpu_count:
+    if processes > plan.terms.gpu_count:
         cautions.append(
             f"The command starts {processes} processes, and the pod has "
-            f"{counted(spec.terms.gpu_count, 'GPU')}. Add --gpu-count {processes}, or start fewer."
+            f"{counted(plan.terms.gpu_count, 'GPU')}. Add --gpu-count {processes}, or start fewer."
         )
     cautions += [
         _off_the_volume(path, str(job.selection.root))
-        for path in (*spec.results.collect, spec.results.checkpoint_dir or "")
-        if path.startswith("/") and not f"{path}/".startswith(f"{spec.terms.volume_path}/")
+        for path in (*plan.results.collect, plan.results.checkpoint_dir or "")
+        if path.startswith("/") and not f"{path}/".startswith(f"{plan.terms.volume_path}/")
     ]
-    cautions += _checkpoint_left_at_home(spec.results.checkpoint_dir, job.selection)
-    if spec.terms.spot and not spec.results.checkpoint_dir:
+    cautions += _checkpoint_left_at_home(plan.results.checkpoint_dir, job.selection)
+    if plan.terms.spot and not plan.results.checkpoint_dir:
         cautions.append("Without --checkpoint-dir, the job starts over whenever it is outbid.")
     price, jobs = first.offer.price, batch.count if batch else 1
-    in_all = min(price * jobs * spec.limits.timeout / 3600, spec.limits.budget or math.inf)
+    in_all = min(price * jobs * plan.timeout / 3600, plan.request.budget or math.inf)
     if balance is not None and price and balance < in_all:
         hours = max(balance, 0) / price / (min(batch.parallel, jobs) if batch else 1)
         cautions.append(
@@ -60,13 +71,6 @@ def cautions_for(
     return cautions
 
 
-def _off_the_volume(path: str, project: str) -> str:
-    if is_within(path, project):
-        own = os.path.relpath(path, project)
-        return f"{path} is a path on this machine. In the pod, that part of the project is {own}."
-    return f"{path} is not on the volume, so a restart or stop of the pod would erase it."
-
-
 def last_resort(candidate: Candidate) -> str | None:
     """Return the warning for an offer that is taken only because there is no better one."""
     if doubts := " and ".join(doubt.text for doubt in candidate.offer.doubts):
@@ -74,6 +78,13 @@ def last_resort(candidate: Candidate) -> str | None:
     if candidate.is_poor and candidate.offer.machine:
         return "No better host is on offer than one that was found to be poor."
     return None
+
+
+def _off_the_volume(path: str, project: str) -> str:
+    if is_within(path, project):
+        own = os.path.relpath(path, project)
+        return f"{path} is a path on this machine. In the pod, that part of the project is {own}."
+    return f"{path} is not on the volume, so a restart or stop of the pod would erase it."
 
 
 def _checkpoint_left_at_home(folder: str | None, selection: Selection) -> list[str]:

@@ -1,26 +1,24 @@
-"""What the next pod must be like, given the request and the attempts so far."""
+"""What the next pod must be like and whom to ask for it, given the request and the attempts."""
 
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
-from podguard_entrypoint import versions
-from podguard_entrypoint.facts import build_from_json
-from podguard_entrypoint.rules import libraries
-from podguard_entrypoint.tables import cuda
+from podguard_entrypoint.gate.facts import Build
+from podguard_entrypoint.gate.rules import libraries
+from podguard_entrypoint.gate.tables import cuda
 from podguard_entrypoint.versions import Version
 
-from ..providers.base import Terms
-from ..providers.registration import Endpoint
-from ..records.attempt import Attempt, Reason
-from ..records.run import Run
-from ..records.spec import ExpectedSoftware
-from ..records.store import Store
-from . import refusals
+from ..model.attempt import Attempt, Reason
+from ..model.offer import Endpoint, Terms
+from ..model.plan import ExpectedSoftware
+from ..model.run import Run
+from ..model.store import Store
+from ..system.safeguards import safeguard
 
 _FAULTS_OF_ONE_MODEL = 2
 _TURNED_DOWN = (Reason.NO_CAPACITY, Reason.DECLINED)
@@ -28,6 +26,8 @@ _NOWHERE = Endpoint("")
 
 Places = frozenset[tuple[str, str | None]]
 """Pairs of an offer and a data centre, for providers that cannot exclude one machine."""
+_UNANSWERED_IN_A_ROW = 3
+_DECLINES_IN_A_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def for_each_provider(
 
     `others` are attempts of the same batch, which count as if they were the run's own.
     """
-    found = [constraints_of(run, endpoint, others) for endpoint in refusals.providers_left(run)]
+    found = [constraints_of(run, endpoint, others) for endpoint in providers_left(run)]
     return [
         replace(
             each,
@@ -72,19 +72,19 @@ def for_each_provider(
 
 
 def constraints_of(run: Run, endpoint: Endpoint, others: Sequence[Attempt] = ()) -> Constraints:
-    spec, limits = run.spec, run.spec.limits
+    plan, request = run.plan, run.request
     attempts = [*others, *run.attempts]
     here = [attempt for attempt in attempts if attempt.lease.endpoint == endpoint]
     faulty = [attempt for attempt in here if attempt.found_a_faulty_host]
     poor = [attempt.lease for attempt in here if attempt.reason is Reason.POOR_HOST]
     outbid = [attempt for attempt in attempts if attempt.reason is Reason.OUTBID]
-    gives_up = limits.on_demand_after is not None and len(outbid) >= limits.on_demand_after
+    gives_up = request.on_demand_after is not None and len(outbid) >= request.on_demand_after
     sold_out, poor_places = _sold_out_and_poor(here, run.offers_valid_from)
     return Constraints(
         software=software_of(run, others),
-        terms=replace(spec.terms, spot=spec.terms.spot and not gives_up),
+        terms=replace(plan.terms, spot=plan.terms.spot and not gives_up),
         endpoint=endpoint,
-        seconds=limits.boot_timeout + limits.planned_time,
+        seconds=request.boot_timeout + plan.planned_time,
         dollars_left=math.inf if run.budget is None else run.budget - run.cost(0),
         min_cuda=max((_floor_after(a) for a in attempts if a.blame == "driver"), default=()),
         unfit_archs=frozenset(filter(None, (_arch(a) for a in attempts if a.blame == "gpu"))),
@@ -100,7 +100,7 @@ def constraints_of(run: Run, endpoint: Endpoint, others: Sequence[Attempt] = ())
 
 
 def uuids(attempt: Attempt) -> set[str]:
-    return {gpu["uuid"] for gpu in (attempt.gate or {}).get("gpus", ()) if gpu["uuid"]}
+    return {gpu.uuid for gpu in attempt.survey.gpus if gpu.uuid}
 
 
 def software_of(run: Run, others: Sequence[Attempt] = ()) -> ExpectedSoftware:
@@ -108,47 +108,76 @@ def software_of(run: Run, others: Sequence[Attempt] = ()) -> ExpectedSoftware:
 
     A gate that checked the job's own torch has seen the build that the next pod will have.
     """
-    software = run.spec.software
+    software = run.plan.software
     for attempt in (*others, *run.attempts):
         gate = attempt.gate
-        is_the_jobs = run.spec.task.runs_images_torch or gate != attempt.first_gate
+        saw_job_software = run.plan.task.runs_images_torch or gate != attempt.first_gate
         if attempt.swapped_torch:  # the next pod may need none, or another
-            gate, is_the_jobs = attempt.first_gate, not software.replaces_torch
-        build = (gate or {}).get("_build") or {}
-        if is_the_jobs and (build.get("targets") or build.get("libraries")):
+            gate, saw_job_software = attempt.first_gate, not software.replaces_torch
+        build = gate.survey.build if gate else Build()
+        if saw_job_software and (build.targets or build.libraries):
             software = replace(
                 software,
-                build_json=build,
+                build=build,
                 basis="read",
                 source=f"the gate of attempt {attempt.number}"
-                if attempt.lease.holder == run.id
-                else f"the gate of job {attempt.lease.holder}",
+                if attempt.run == run.id
+                else f"the gate of job {attempt.run}",
                 may_change=False,
                 is_unresolved=False,
             )
     return software
 
 
+@safeguard("another provider is asked")
+def providers_left(run: Run) -> list[Endpoint]:
+    """Return the providers that have neither refused the account nor stopped answering.
+
+    Only refusals since the run's last pod count: a balance may have been topped up meanwhile.
+    """
+    return [endpoint for endpoint in run.plan.endpoints if not dropped_by(run, endpoint)]
+
+
+def dropped_by(run: Run, endpoint: Endpoint) -> Attempt | None:
+    """Return the attempt after which a provider is no longer asked, if there is one."""
+    tries = _since_the_last_pod(run, endpoint)
+    unanswered = [*takewhile(lambda attempt: attempt.reason is Reason.UNANSWERED, tries)]
+    is_refused = bool(tries) and tries[0].reason in (Reason.REFUSED, Reason.REJECTED)
+    return tries[0] if is_refused or len(unanswered) >= _UNANSWERED_IN_A_ROW else None
+
+
+def keeps_declining(run: Run, endpoint: Endpoint) -> bool:
+    """Whether so many creates in a row were declined that no more are worth trying.
+
+    A market of single machines has no last offer, so some refusals in a row stand for all.
+    """
+    latest = _since_the_last_pod(run, endpoint)[:_DECLINES_IN_A_ROW]
+    return len(latest) == _DECLINES_IN_A_ROW and all(
+        attempt.reason is Reason.DECLINED
+        and attempt.lease.offer.machine
+        and attempt.lease.began >= run.offers_valid_from
+        for attempt in latest
+    )
+
+
 def _arch(attempt: Attempt) -> str | None:
-    seen = (attempt.gate or {}).get("gpus")
-    return seen[0]["arch"] if seen else attempt.lease.offer.arch
+    seen = attempt.survey.gpus
+    return seen[0].arch if seen else attempt.lease.offer.arch
 
 
 def _floor_after(attempt: Attempt) -> Version:
     """Return the CUDA level that the next host needs, after this one's driver was too old."""
-    gate = attempt.gate or {}
-    reported = versions.parse(gate.get("driver", {}).get("cuda"))
+    reported, software = attempt.survey.driver.cuda, attempt.survey.build
     # With a compat library in the way, the level that libcuda reports is not the host's.
     had = attempt.lease.host_cuda or reported or attempt.lease.min_cuda
     next_level = min((level for level in cuda.levels() if level > had), default=had) if had else ()
-    toolkit = tuple(gate.get("_build", {}).get("cuda", ()))
+    toolkit = software.cuda
     enough = cuda.floor_level(toolkit) if had < cuda.floor_level(toolkit) else toolkit
-    software = build_from_json(gate.get("_build", {}))
-    blamed = " ".join(f["message"] for f in gate.get("findings", ()) if f["status"] == "fail")
+    blamed = {finding.subject for finding in attempt.gate.failures} if attempt.gate else set()
     of_packages = (
         libraries.driver_for(library, _arch(attempt) or "")
         for library in software.libraries
-        if os.path.basename(library.path) in blamed
+        if library.path in blamed
     )
     return max(next_level, enough, attempt.needed_cuda, *of_packages)
 
@@ -186,3 +215,9 @@ def _faulty_places(faults: list[Attempt], sound: list[Attempt]) -> Places:
             places.add((attempt.lease.offer.id, attempt.lease.region))
         seen |= uuids(attempt)
     return frozenset(places)
+
+
+def _since_the_last_pod(run: Run, endpoint: Endpoint) -> list[Attempt]:
+    """Return the attempts at a provider since the run last had a pod, the latest first."""
+    since = takewhile(lambda attempt: not attempt.lease.pod_id, reversed(run.attempts))
+    return [attempt for attempt in since if attempt.lease.endpoint == endpoint]

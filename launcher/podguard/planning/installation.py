@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import metadata
-from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from podguard_entrypoint.agent.protocol import Install
-from podguard_entrypoint.facts import Build
-from podguard_entrypoint.tables import torch_builds
+from podguard_entrypoint.gate.facts import Build
+from podguard_entrypoint.gate.tables import torch_builds
+from podguard_entrypoint.protocol.messages import Install
 
 from .. import data
 from ..images.facts import ImageFacts
-from ..project.job import Job
-from ..records.attempt import Attempt
-from ..records.run import Run
-from ..records.spec import ExpectedSoftware
-from ..resolving.compiling import index_options
-from ..resolving.packages import Resolution
+from ..job.assembly import Job
+from ..job.resolution.compilation import index_options
+from ..job.resolution.solution import Resolution
+from ..model.attempt import Attempt
+from ..model.plan import ExpectedSoftware
+from ..model.run import Run
+from ..system.trace import passing_over
 from . import swaps
-from .resolution import taken_from_the_image
+from .software import taken_from_the_image
 
 
 def planned(
     job: Job, image: ImageFacts, resolution: Resolution, software: ExpectedSoftware
-) -> dict[str, Any]:
+) -> Install | None:
     """Return the order for the job's default setup, or nothing if it has none."""
     setup = job.setup
     if setup is None:
-        return {}
+        return None
     lock = setup.lock
     is_open = resolution.torch_is_open and not lock
     judged = {
         name: package.version
         for name, package in resolution.planned.items()
-        if package.version and package.is_from_an_index and not package.is_the_images
+        if package.version and package.is_from_an_index and not package.is_preinstalled
         if not (is_open and torch_builds.comes_with_torch(name))
     }
     listed = {*resolution.planned, *(line.name or "" for line in setup.step.requirements)}
@@ -63,57 +62,58 @@ def planned(
         else None,
         python=resolution.python or None,
         spare_python=spare or None,
-        instead_of_the_images=taken_from_the_image(job),
+        inherited_packages=taken_from_the_image(job),
         judged=judged,
         lines_with_urls=setup.step.lines_with_urls,
         keeps_torch=_is_the_same(software.build, image.build),
         built_with_torch=sorted(
             (listed - with_wheels) & {*data.load("packages")["built_with_torch"]}
         ),
-        imported=sorted({each.name for each in job.code.source.imports if not each.is_local}),
+        imported=sorted(
+            {imported.name for imported in job.code.source.imports if not imported.is_local}
+        ),
         is_optional=setup.is_optional,
-    )._asdict()
+    )
 
 
-def for_attempt(run: Run, earlier: Iterable[Attempt], swap: Build | None) -> dict[str, Any]:
+def for_attempt(run: Run, earlier: Iterable[Attempt], swap: Build | None) -> Install | None:
     """Return the planned order, with the versions of the first attempt and this pod's torch."""
-    order = dict(run.spec.task.install)
+    order = run.plan.task.install
     first = next((each for each in earlier if each.installed), None)
     if order and first:
         is_same_torch = first.swapped_torch == (swap and swap.torch)
-        order["earlier"] = first.installed if is_same_torch else _without_torch(first.installed)
+        installed = first.installed or {}
+        order = order._replace(earlier=installed if is_same_torch else _without_torch(installed))
     if swap is None:
         return order
     public, _, variant = str(swap.torch).partition("+")
-    is_on_the_index = swaps.is_on_the_index(swap, run.spec.software.torch_choice)
+    is_on_the_index = swaps.is_on_the_index(swap, run.plan.software.torch_choice)
     family = torch_builds.family_of(public if is_on_the_index else str(swap.torch))
     torch, *companions = (f"{name}=={version}" for name, version in family.items())
     links = (
         [] if is_on_the_index else [f"{torch_builds.INDEX}/{variant}/{name}/" for name in family]
     )
-    if order.get("lock") is None:
-        order["judged"] = _without_torch(order.get("judged"))
-    return order | {
-        "torch": [torch],
-        "companions": companions,
-        "torch_links": links,
-        "keeps_torch": False,
-    }
+    order = order or Install()
+    if order.lock is None:
+        order = order._replace(judged=_without_torch(order.judged))
+    return order._replace(
+        torch=[torch], companions=companions, torch_links=links, keeps_torch=False
+    )
 
 
 def _uv_for(job: Job) -> str:
     """Return the requirement for the uv that has made the plan, unless the project forbids it."""
     ours = metadata.version("uv")
     required = str(job.steps[0].uv.get("required-version", ""))
-    with contextlib.suppress(InvalidSpecifier):
+    with passing_over(InvalidSpecifier):
         allowed = SpecifierSet(f"=={required}" if required[:1].isdigit() else required)
         if ours not in allowed:
             return f"uv{allowed}"
     return f"uv=={ours}"
 
 
-def _without_torch(versions: dict[str, str] | None) -> dict[str, str]:
-    return {n: v for n, v in (versions or {}).items() if not torch_builds.comes_with_torch(n)}
+def _without_torch(versions: Mapping[str, str]) -> dict[str, str]:
+    return {n: v for n, v in versions.items() if not torch_builds.comes_with_torch(n)}
 
 
 def _is_the_same(locked: Build, images: Build) -> bool:

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from podguard_entrypoint import archive
+from podguard_entrypoint.gate.facts import Survey
 
-from ..providers.base import SHARE_OF_NOMINAL_RAM, Terms
-from ..records.attempt import Attempt
-from ..records.run import Run, RunState
-from ..records.spec import Spec
-from ..records.store import Store
+from ..model.attempt import Attempt
+from ..model.offer import SHARE_OF_NOMINAL_RAM, Terms
+from ..model.plan import Plan
+from ..model.run import Run, RunState
+from ..model.store import Store
 from . import ranking
 from .constraints import constraints_of
 from .ranking import Candidate, Obstacle
@@ -38,19 +39,19 @@ def of_project(project: str, store: Store, now: float) -> list[Run]:
     return [
         run
         for run in reversed(store.with_a_kept_pod())
-        if run.state is RunState.ENDED and run.spec.project == project
-        if run.kept and now < (run.kept.lease.kept_until or 0)
+        if run.state is RunState.ENDED and run.plan.project == project
+        if run.kept and run.kept.lease.can_be_taken(now)
         if not ((batch := store.batch(run.batch)) and batch.state is not RunState.ENDED)
     ]
 
 
-def choose(spec: Spec, store: Store, now: float) -> tuple[KeptPod | None, list[str]]:
+def choose(plan: Plan, store: Store, now: float) -> tuple[KeptPod | None, list[str]]:
     """Return the pod to take, or else why each of the project's kept pods will not do."""
     notes = []
-    for run in () if spec.schedule else of_project(spec.project or "", store, now):
+    for run in () if plan.request.schedule else of_project(plan.project or "", store, now):
         attempt = run.attempts[-1]
-        candidate = _as_an_offer(attempt, spec)
-        why_not = next(_differences(spec, run, attempt, candidate), None)
+        candidate = _as_an_offer(attempt, plan)
+        why_not = next(_differences(plan, run, attempt, candidate), None)
         if why_not is None:
             return KeptPod(run, candidate), []
         notes.append(
@@ -60,23 +61,23 @@ def choose(spec: Spec, store: Store, now: float) -> tuple[KeptPod | None, list[s
     return None, notes
 
 
-def _as_an_offer(attempt: Attempt, spec: Spec) -> Candidate:
+def _as_an_offer(attempt: Attempt, plan: Plan) -> Candidate:
     lease = attempt.lease
     offer = replace(lease.offer, stock="kept", traffic_cost=0, doubts=())
     offer = replace(offer, cuda=lease.host_cuda or offer.cuda)
-    constraints = constraints_of(Run("", spec, 0), lease.endpoint)
-    return ranking.consider(offer, spec.gpu_filter, constraints)
+    constraints = constraints_of(Run("", plan, 0), lease.endpoint)
+    return ranking.consider(offer, plan.gpu_filter, constraints)
 
 
-def _differences(spec: Spec, run: Run, attempt: Attempt, candidate: Candidate) -> Iterator[str]:
-    had, wanted, lease = run.spec.software, spec.software, attempt.lease
-    if lease.endpoint not in spec.endpoints:
+def _differences(plan: Plan, run: Run, attempt: Attempt, candidate: Candidate) -> Iterator[str]:
+    had, wanted, lease = run.plan.software, plan.software, attempt.lease
+    if lease.endpoint not in plan.endpoints:
         yield f"it is at another provider, {lease.endpoint.name}"
     if had.image != wanted.image:
         yield f"it has another image, {had.image}"
     if had.image_key != wanted.image_key and wanted.image not in (had.image_key, wanted.image_key):
         yield "its image has changed since"
-    yield from _other_terms(run.spec.terms, spec.terms, attempt)
+    yield from _other_terms(run.plan.terms, plan.terms, attempt)
     if candidate.obstacle:
         yield _OBSTACLES.get(candidate.obstacle, f"it is {candidate.obstacle}")
     if not run.agent_path.exists() or run.agent_path.read_bytes() != archive.build():
@@ -84,7 +85,7 @@ def _differences(spec: Spec, run: Run, attempt: Attempt, candidate: Candidate) -
 
 
 def _other_terms(had: Terms, wanted: Terms, attempt: Attempt) -> Iterator[str]:
-    lease, measured = attempt.lease, attempt.first_gate or {}
+    lease, measured = attempt.lease, attempt.first_gate.survey if attempt.first_gate else Survey()
     if had.gpu_count != wanted.gpu_count:
         yield "it has another number of GPUs"
     if (had.volume, had.volume_path) != (wanted.volume, wanted.volume_path):
@@ -97,8 +98,8 @@ def _other_terms(had: Terms, wanted: Terms, attempt: Attempt) -> Iterator[str]:
         yield "it is in another region"
     if had.disk_gb < wanted.disk_gb:
         yield f"its disk has only {had.disk_gb} GB"
-    ram = (measured.get("_ram_bytes") or 0) / 1e9 / SHARE_OF_NOMINAL_RAM
+    ram = (measured.ram or 0) / 1e9 / SHARE_OF_NOMINAL_RAM
     if max(ram, had.min_ram_gb) < wanted.min_ram_gb:
         yield _OBSTACLES[Obstacle.MACHINE]
-    if max(round(measured.get("_cpus") or 0), had.min_cpus) < wanted.min_cpus:
+    if max(round(measured.cpus or 0), had.min_cpus) < wanted.min_cpus:
         yield _OBSTACLES[Obstacle.MACHINE]

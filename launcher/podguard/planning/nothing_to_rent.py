@@ -5,22 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from podguard_entrypoint.facts import Driver, Gpu
-from podguard_entrypoint.render import render_finding
-from podguard_entrypoint.report import Finding, conclude
-from podguard_entrypoint.rules.advice import with_advice
-from podguard_entrypoint.rules.machine import Machine
-from podguard_entrypoint.tables import torch_builds
+from podguard_entrypoint.gate.facts import Driver, Gpu
+from podguard_entrypoint.gate.report import Finding, conclude, render_finding
+from podguard_entrypoint.gate.rules.advice import with_advice
+from podguard_entrypoint.gate.rules.fit import Machine
+from podguard_entrypoint.gate.tables import torch_builds
 from podguard_entrypoint.versions import show
 
 from .. import providers
-from ..providers.base import Offer, Terms
-from ..records.attempt import Reason
-from ..records.conclusion import Conclusion, Outcome
-from ..records.run import Run
-from ..records.spec import ExpectedSoftware, GpuFilter, TorchChoice
-from . import refusals
-from .constraints import Constraints
+from ..model.attempt import Reason
+from ..model.offer import Offer, Terms
+from ..model.outcome import Conclusion, Outcome
+from ..model.plan import ExpectedSoftware, GpuFilter, TorchChoice
+from ..model.run import Run
+from .constraints import Constraints, keeps_declining
 from .ranking import Candidate, Obstacle
 from .swaps import swap_for
 
@@ -41,7 +39,7 @@ def after_refusals(run: Run, otherwise: NothingToRent) -> NothingToRent:
     last = declined[-1]
     is_the_keys, key = last.error_id == "key", providers.named(last.lease.endpoint.name).key
     advice = f" {key.if_refused}" if is_the_keys and key else ""
-    if len(declined) < len(run.attempts) and not refusals.keeps_declining(run, last.lease.endpoint):
+    if len(declined) < len(run.attempts) and not keeps_declining(run, last.lease.endpoint):
         also = f"Not every refusal was for want of stock. The last other one: {last.message}"
         message = f"{otherwise.conclusion.message}\n{also}{advice}"
         return otherwise._replace(conclusion=replace(otherwise.conclusion, message=message))
@@ -113,13 +111,13 @@ def explain(
             dearer = any(
                 c.obstacle is Obstacle.PRICE and c.offer.stock != "none" for c in candidates
             )
-            more = f", or raise --max-price above ${gpu_filter.price_ceiling:.2f}" if dearer else ""
+            hint = f", or raise --max-price above ${gpu_filter.price_ceiling:.2f}" if dearer else ""
             where = (
                 f" in {', '.join(constraints.terms.regions)}" if constraints.terms.regions else ""
             )
             return _no_pod(
                 f"No suitable GPU{floors} is in stock{where}. "
-                f"Use --wait, name more with --gpu{more}."
+                f"Use --wait, name more with --gpu{hint}."
             )
 
 
@@ -151,9 +149,9 @@ def _nothing_fits(
 
 def _drivers_too_old(nearest: Candidate, constraints: Constraints) -> Conclusion:
     offer, software = nearest.offer, constraints.software
-    has_its_own = software.replaces_torch or software.packages_cuda
-    is_the_jobs = has_its_own and offer.cuda >= software.required_cuda
-    what, cure = ("job", "packages that are") if is_the_jobs else ("image", "an image that is")
+    brings_cuda = software.replaces_torch or software.packages_cuda
+    job_needs_it = brings_cuda and offer.cuda >= software.required_cuda
+    what, cure = ("job", "packages that are") if job_needs_it else ("image", "an image that is")
     finding = Finding(
         "driver",
         "fail",
@@ -165,9 +163,9 @@ def _drivers_too_old(nearest: Candidate, constraints: Constraints) -> Conclusion
     )
     machine = Machine(Gpu(offer.gpu, offer.arch or ""), Driver(offer.cuda))
     (advised,) = with_advice([finding], software.build, machine, software.needs)
-    is_torchs = offer.cuda >= max(software.required_cuda, software.packages_cuda)
-    more = _about_another_torch(software, offer) if is_torchs else []
-    return Conclusion.blaming("driver", "\n".join([render_finding(advised), *more]))
+    torch_needs_it = offer.cuda >= max(software.required_cuda, software.packages_cuda)
+    hint = _about_another_torch(software, offer) if torch_needs_it else []
+    return Conclusion.blaming("driver", "\n".join([render_finding(advised), *hint]))
 
 
 def _about_another_torch(software: ExpectedSoftware, offer: Offer) -> list[str]:

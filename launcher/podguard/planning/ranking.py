@@ -1,4 +1,4 @@
-"""Sorts offers: those sure to run first, then as preferred. Says why each of the rest is out."""
+"""How fast a GPU is likely to be, from its vendor's figures."""
 
 from __future__ import annotations
 
@@ -6,28 +6,37 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
+from functools import cache, partial
 
-from podguard_entrypoint import targets
 from podguard_entrypoint.errors import UsageError
-from podguard_entrypoint.facts import Build, Driver, Gpu
-from podguard_entrypoint.report import Finding, conclude
-from podguard_entrypoint.rules.compatibility import judge_build
-from podguard_entrypoint.rules.fit import Fit, best_fit
-from podguard_entrypoint.rules.machine import Machine
-from podguard_entrypoint.tables import cuda, gpus
+from podguard_entrypoint.gate import targets
+from podguard_entrypoint.gate.facts import Build, Driver, Gpu
+from podguard_entrypoint.gate.report import Finding, conclude
+from podguard_entrypoint.gate.rules.compatibility import judge_build
+from podguard_entrypoint.gate.rules.fit import Fit, Machine, best_fit
+from podguard_entrypoint.gate.tables import cuda, gpus
 from podguard_entrypoint.versions import Version
 
-from ..providers.base import SHARE_OF_NOMINAL_RAM, Hints, Offer
-from ..providers.registration import Endpoint
-from ..records.spec import ExpectedSoftware, GpuFilter
-from . import speeds
+from .. import data, providers
+from ..model.offer import SHARE_OF_NOMINAL_RAM, Endpoint, Offer
+from ..model.plan import ExpectedSoftware, GpuFilter
+from ..providers.provider import Hints
 from .constraints import Constraints
-from .names import is_named, oldest_arch
+from .gpu_names import is_named, oldest_arch
 from .swaps import swap_for
 
+REFERENCE = "RTX 4090"
 _HOURS_TO_SPREAD_TRAFFIC_OVER = 2
 _CARD = "card"
+
+
+def estimate(name: str) -> float | None:
+    """Return a GPU's speed as a multiple of the reference's, or None if it is not in the table.
+
+    Some jobs are bound by arithmetic and others by memory, so this is the geometric mean of both.
+    """
+    figure = _figure(name)
+    return figure and figure / (_figure(REFERENCE) or math.inf)
 
 
 class Obstacle(StrEnum):
@@ -102,7 +111,7 @@ def in_order(candidates: Iterable[Candidate], gpu_filter: GpuFilter) -> list[Can
 
 def merit(candidate: Candidate, prefer: str) -> float:
     """Return what --prefer wants the most of. A GPU of unknown speed has none of it."""
-    speed = 0 if prefer == "price" else speeds.estimate(candidate.offer.gpu) or 0
+    speed = 0 if prefer == "price" else estimate(candidate.offer.gpu) or 0
     return speed / (candidate.whole_price or 1) if prefer == "value" else speed
 
 
@@ -137,11 +146,6 @@ def hints(gpu_filter: GpuFilter, constraints: Constraints) -> Hints:
     )
 
 
-def _names_models(named: list[gpus.Model | None]) -> bool:
-    """Whether all that was named are models that we know, and not architectures."""
-    return bool(named) and all(model and model.name != model.arch for model in named)
-
-
 def consider(offer: Offer, gpu_filter: GpuFilter, constraints: Constraints) -> Candidate:
     software, terms = constraints.software, constraints.terms
     swap = swap_for(software, software.build, offer.arch, offer.cuda)
@@ -156,18 +160,18 @@ def consider(offer: Offer, gpu_filter: GpuFilter, constraints: Constraints) -> C
     poor = {region for name, region in constraints.poor_places if name == offer.id}
     sound_regions = tuple(region for region in regions if region not in poor)
     ceiling = gpu_filter.price_ceiling
-    is_own = offer.price == 0  # one's own card is taken as it is
+    is_free = providers.capabilities(constraints.endpoint).is_free
     obstacles = {
         Obstacle.NOT_NAMED: gpu_filter.names and not _is_wanted(offer, gpu_filter),
         Obstacle.CPU: software.cpu not in (None, offer.cpu),
-        Obstacle.VRAM: not is_own and offer.vram_gb < gpu_filter.vram_floor * 0.93,
+        Obstacle.VRAM: not is_free and offer.vram_gb < gpu_filter.vram_floor * 0.93,
         Obstacle.MACHINE: (offer.ram_gb or math.inf) < terms.min_ram_gb * SHARE_OF_NOMINAL_RAM
         or (offer.cpus or math.inf) < terms.min_cpus,
         Obstacle.CARD: is_too_old and not gpu_filter.names_a_gpu,
         Obstacle.BUILD: (cannot_run and _is_binding(software, gpu_filter))
         or offer.arch in constraints.unfit_archs
         or offer.id in constraints.unfit_offers,
-        Obstacle.DRIVER: () < offer.cuda < floor or (is_own and constraints.min_cuda),
+        Obstacle.DRIVER: () < offer.cuda < floor or (is_free and constraints.min_cuda),
         Obstacle.PRICE: ceiling and offer.price > ceiling * terms.gpu_count,
         Obstacle.BUDGET: offer.traffic_cost >= constraints.dollars_left,
         Obstacle.FAULTY: (offer.machine and offer.machine in constraints.faulty_machines)
@@ -188,6 +192,24 @@ def consider(offer: Offer, gpu_filter: GpuFilter, constraints: Constraints) -> C
         is_poor,
         had_a_setback=offer.id in constraints.outbid_on or constraints.did_not_answer,
     )
+
+
+@cache
+def _figure(name: str) -> float | None:
+    given = set(gpus.words(name))
+    matches = [
+        (len(words), math.sqrt(row["tflops"] * row["gb_per_s"]))
+        for row in data.load("gpu_speeds")["gpus"]
+        for words in map(gpus.words, (row["name"], *row.get("aliases", ())))
+        if set(words) <= given
+    ]
+    is_a_lesser_form = given & {"mig", "laptop", "mobile"}
+    return max(matches)[1] if matches and not is_a_lesser_form else None
+
+
+def _names_models(named: list[gpus.Model | None]) -> bool:
+    """Whether all that was named are models that we know, and not architectures."""
+    return bool(named) and all(model and model.name != model.arch for model in named)
 
 
 def _is_wanted(offer: Offer, gpu_filter: GpuFilter) -> bool:

@@ -1,20 +1,69 @@
-"""What planning asks of the world: the providers' offers, and an image's facts."""
+"""What planning asks of the world: who takes a request, their offers, and an image's facts."""
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from podguard_entrypoint.errors import PodguardError, UsageError
+from podguard_entrypoint.gate.tables import gpus
 
+from .. import providers
 from ..images import facts as images
-from ..providers.base import Provider
+from ..model.offer import Endpoint, Terms
+from ..model.plan import GpuFilter
 from ..providers.errors import OutageError
-from ..providers.registration import Endpoint
-from ..records.spec import GpuFilter
-from . import ranking
+from ..providers.provider import Hints, Provider
+from ..system import trace
+from . import gpu_names, ranking
 from .constraints import Constraints
 from .ranking import Candidate
+
+
+@dataclass
+class Admitted:
+    terms: Terms
+    """As the providers have completed them."""
+    providers: dict[Endpoint, Provider] = field(default_factory=dict)
+    down: dict[Endpoint, PodguardError] = field(default_factory=dict)
+    """Those that do not answer now, and may do so later in the run."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def first(self) -> Provider:
+        return next(iter(self.providers.values()))
+
+
+def admit(listed: str, gpu_filter: GpuFilter, terms: Terms, *, to_rent: bool = True) -> Admitted:
+    """Prove the keys and the terms. Raises only if no provider is left."""
+    registrations = providers.listed(listed)
+    endpoints = [registration.locate(os.environ) for registration in registrations]
+    _check_names(endpoints, gpu_filter, terms)
+    result, errors = Admitted(terms), []
+    for endpoint in endpoints:
+        try:
+            provider = providers.connect(endpoint)
+            if to_rent and provider.capabilities.needs_certificate and not shutil.which("openssl"):
+                raise UsageError(
+                    f"{provider.title} needs the openssl command, to secure the pod's port"
+                )
+            result.terms = provider.accept(result.terms)
+            result.providers[endpoint] = provider
+        except PodguardError as error:
+            errors.append(error)
+            result.notes.append(left_out(endpoint, error))
+            if isinstance(error, OutageError):
+                result.down[endpoint] = error
+    if not result.providers:
+        raise as_one(errors)
+    return result
+
+
+def left_out(endpoint: Endpoint, error: PodguardError) -> str:
+    for_now = " for now" if isinstance(error, OutageError) else ""
+    return f"Going on without {endpoint.name}{for_now}: {error}."
 
 
 @dataclass
@@ -43,15 +92,19 @@ def market(
     found: dict[tuple[Endpoint, str], Candidate] = {}
     result = Market()
     for is_loose in (False, True):
-        for each in (each for each in constraints if each.endpoint not in result.failures):
+        for constraint in (
+            constraint for constraint in constraints if constraint.endpoint not in result.failures
+        ):
             try:
-                provider = connect(each.endpoint)
-                if provider.hides_doubtful_offers or not is_loose:
-                    hints = replace(ranking.hints(gpu_filter, each), is_loose=is_loose)
-                    ranked = ranking.rank(provider.offers(each.terms, hints), gpu_filter, each)
-                    found |= {(each.endpoint, c.offer.id): c for c in ranked}
+                provider = connect(constraint.endpoint)
+                if provider.capabilities.hides_doubtful_offers or not is_loose:
+                    hints = replace(ranking.hints(gpu_filter, constraint), is_loose=is_loose)
+                    ranked = ranking.rank(
+                        provider.offers(constraint.terms, hints), gpu_filter, constraint
+                    )
+                    found |= {(constraint.endpoint, c.offer.id): c for c in ranked}
             except PodguardError as error:
-                result.failures[each.endpoint] = error
+                result.failures[constraint.endpoint] = error
         result.candidates = ranking.in_order(found.values(), gpu_filter)
         if not with_doubtful and any(not candidate.is_poor for candidate in result.usable):
             break
@@ -76,3 +129,25 @@ def learn_image(name: str, provider: Provider, *, try_engine: bool = False) -> i
         return images.learn(name, try_engine=try_engine, registry_url=provider.registry)
     except PodguardError as error:
         raise UsageError(str(error)) from None
+
+
+def _check_names(endpoints: list[Endpoint], gpu_filter: GpuFilter, terms: Terms) -> None:
+    """Refuse a GPU name that means nothing.
+
+    A name that the table lacks may be a card newer than the table, so ask the providers too.
+    """
+    for name in gpu_filter.names:
+        try:
+            gpu_names.check(name)
+        except gpus.UnknownGpuError:
+            if not any(_offers(endpoint, name, terms) for endpoint in endpoints):
+                raise
+
+
+def _offers(endpoint: Endpoint, name: str, terms: Terms) -> bool:
+    try:
+        offers = providers.connect(endpoint).offers(terms, Hints(is_loose=True))
+    except PodguardError as error:
+        trace.note_error(error)
+        return False
+    return any(gpu_names.is_named(offer, name) for offer in offers)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from podguard_entrypoint import targets, versions
-from podguard_entrypoint.facts import Build, Driver, Gpu
-from podguard_entrypoint.rules.advice import caveats_of
-from podguard_entrypoint.rules.compatibility import judge_build
-from podguard_entrypoint.rules.machine import Machine
-from podguard_entrypoint.tables import torch_builds
+from podguard_entrypoint import versions
+from podguard_entrypoint.gate import targets
+from podguard_entrypoint.gate.facts import Build, Driver, Gpu
+from podguard_entrypoint.gate.rules.advice import caveats_of
+from podguard_entrypoint.gate.rules.compatibility import judge_build
+from podguard_entrypoint.gate.rules.fit import Machine
+from podguard_entrypoint.gate.tables import torch_builds
 from podguard_entrypoint.versions import Version
 
 from .. import data
-from ..records.spec import ExpectedSoftware, TorchChoice
+from ..model.plan import ExpectedSoftware, TorchChoice
 
 
 def swap_for(

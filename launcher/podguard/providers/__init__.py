@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from podguard_entrypoint.errors import UsageError
 
-from ..plumbing.clock import Clock, Timeouts
-from . import docker, runpod, vast
-from .registration import Endpoint, Registration
+from ..model.offer import Endpoint
+from ..system import trace
+from ..system.clock import Clock, Timeouts
+from . import docker, runpod, sim, vast
+from .provider import Capabilities
+from .registration import Registration
 
 if TYPE_CHECKING:
-    from .base import Provider
+    from .provider import Provider
 
-DEFAULT = runpod.REGISTRATION.name
-_BUILT_IN = (runpod.REGISTRATION, vast.REGISTRATION, docker.REGISTRATION)
+_BUILT_IN = (runpod.REGISTRATION, vast.REGISTRATION, docker.REGISTRATION, sim.REGISTRATION)
+_TRACED = (
+    "accept",
+    "offers",
+    "create",
+    "get",
+    "pods",
+    "logs",
+    "stop",
+    "start",
+    "delete",
+    "balance",
+)
+_LONGEST_TRACE = 800
 _REGISTERED = {each.name: each for each in _BUILT_IN}
 
 
@@ -37,22 +55,46 @@ def listed(names: str) -> list[Registration]:
     words = dict.fromkeys(word.strip().lower() for word in names.split(",") if word.strip())
     chosen = [named(word) for word in words or [names]]
     for each in chosen:
-        if len(chosen) > 1 and (each.is_simulated or each.uses_local_images):
+        if len(chosen) > 1 and (
+            each.capabilities.is_simulated or each.capabilities.uses_local_images
+        ):
             raise UsageError(f"the provider {each.name} cannot be combined with another")
     return chosen
 
 
+def capabilities(endpoint: Endpoint) -> Capabilities:
+    """A stored run may name a provider that we lack, which is then taken to be a usual one."""
+    known = _REGISTERED.get(endpoint.name)
+    return known.capabilities if known else Capabilities()
+
+
 def is_simulated(endpoint: Endpoint) -> bool:
-    """Whether no real money is spent there. A stored run may name a provider that we lack."""
-    return endpoint.name in _REGISTERED and _REGISTERED[endpoint.name].is_simulated
+    return capabilities(endpoint).is_simulated
 
 
 def connect(
     endpoint: Endpoint, clock: Clock | None = None, timeouts: Timeouts | None = None
 ) -> Provider:
     """Return a provider that holds the account's key."""
-    from . import keys
-
     registration = named(endpoint.name)
-    key = keys.require(registration.key) if registration.key else ""
-    return registration.connect(endpoint, key, clock or Clock(), timeouts or Timeouts())
+    key = registration.key.require() if registration.key else ""
+    trace.hide(key)
+    provider = registration.open(endpoint, key, clock or Clock(), timeouts or Timeouts())
+    for name in _TRACED:
+        setattr(provider, name, partial(_traced, endpoint.name, name, getattr(provider, name)))
+    return provider
+
+
+def _traced(provider: str, name: str, call: Callable[..., Any], *given: Any, **more: Any) -> Any:
+    """Make a call to a provider, and put it into the debug log with what came of it."""
+    began, outcome = time.monotonic(), {}
+    try:
+        result = call(*given, **more)
+        outcome = {"result": repr(result)[:_LONGEST_TRACE]}
+        return result
+    except Exception as error:
+        outcome = {"error": f"{type(error).__name__}: {error}"}
+        raise
+    finally:
+        seconds, arguments = round(time.monotonic() - began, 3), [*map(repr, given)]
+        trace.note(f"{provider}.{name}", arguments=arguments, seconds=seconds, **outcome)

@@ -13,13 +13,18 @@ from urllib.parse import urlencode
 
 import tenacity
 
-from ..plumbing import transport
-from ..plumbing.clock import Clock, Timeouts
+from ..system import trace, transport
+from ..system.clock import Clock, Timeouts
+from ..system.safeguards import safeguard
 from .errors import OutageError, RateLimitedError, UnclearCreateError
 from .rate_limit import Priority, RateLimit
 
 _TIMEOUT = 20
 _CREATE_TIMEOUT = 60
+_MAY_HOLD_A_SECRET = re.compile(
+    r"(?i)env|key|token|secret|pass|auth|cmd|command|args|onstart|entry"
+)
+_ITEMS_IN_AN_OUTLINE = 2
 _TRIES = 5
 _RATE_LIMITED_TRIES = 12
 
@@ -63,6 +68,7 @@ class Api(ABC):
         retrying = self._retrying(OutageError, 1 if priority is Priority.POLL else _TRIES)
         return retrying(self._safe_call, method, path, body, priority)
 
+    @safeguard("a create is not repeated")
     def create(self, method: str, path: str, body: Mapping[str, Any]) -> Answer:
         """Make the call that rents a pod. It is repeated only if it certainly had no effect."""
         try:
@@ -109,6 +115,13 @@ class Api(ABC):
             method, self.url + path, timeout=timeout, headers=headers, body=data
         )
         answer = self._parse(response.status, response.data)
+        trace.note(
+            "http",
+            request=f"{method} {self.url}{path}",
+            sent=_outline(body),
+            status=answer.status,
+            answer=_outline(answer.body) or answer.detail,
+        )
         self._note_limits(limit, answer, response.headers)
         if answer.status == 429:
             raise RateLimitedError(f"{self.title} answered {answer}")
@@ -137,9 +150,28 @@ class Api(ABC):
             stop=tenacity.stop_after_attempt(tries),
             wait=tenacity.wait_random_exponential(multiplier=pause / 2, max=8 * pause),
             sleep=self.clock.sleep,
+            before_sleep=_note_retry,
             reraise=True,
         )
 
 
 def seconds_in(header: str | None, default: float) -> float:
     return float(header) if header and header.strip().isdigit() else default
+
+
+def _note_retry(state: tenacity.RetryCallState) -> None:
+    trace.note("retried", error=repr(state.outcome and state.outcome.exception()))
+
+
+def _outline(value: Any) -> Any:
+    """Return a body for the debug log. A pod's variables and command stay out, whosever it is."""
+    if isinstance(value, Mapping):
+        return {k: "..." if _MAY_HOLD_A_SECRET.search(k) else _outline(v) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        rest = (
+            [f"and {len(value) - _ITEMS_IN_AN_OUTLINE} more"]
+            if value[_ITEMS_IN_AN_OUTLINE:]
+            else []
+        )
+        return [*map(_outline, value[:_ITEMS_IN_AN_OUTLINE]), *rest]
+    return value

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podguard_entrypoint import versions
-from podguard_entrypoint.report import Finding
+from podguard_entrypoint.gate.report import Finding
 
 from .. import data
 

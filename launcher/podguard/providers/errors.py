@@ -1,7 +1,7 @@
 """A provider's refusals, each named for what the caller should conclude."""
 
 from podguard_entrypoint.errors import PodguardError
-from podguard_entrypoint.report import EXIT_CODES
+from podguard_entrypoint.gate.report import EXIT_CODES
 
 from ..exit_codes import EXIT_PROVIDER
 

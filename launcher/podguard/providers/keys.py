@@ -1,50 +1,32 @@
-"""Account keys: the one to use, and all that must be kept out of pods."""
+"""The account keys on this machine, all of which must be kept out of pods and logs."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from podguard_entrypoint.errors import UsageError
 
+from ..system.safeguards import safeguard
+from ..system.trace import passing_over
 from . import registered
-from .registration import KeySource
 
 _SHORTEST = 8
 
 
-def require(source: KeySource) -> str:
-    key = next(_from_environment(source), None) or next(from_files(source), None)
-    if key is None:
-        raise UsageError(source.if_missing)
-    if not (key.isascii() and key.isprintable()) or " " in key:
-        raise UsageError("your account key holds spaces or characters that no key has")
-    return key
-
-
-def from_files(source: KeySource) -> Iterator[str]:
-    return (key.strip() for key in source.in_files() if isinstance(key, str) and key.strip())
-
-
+@safeguard("keys are known by value")
 def all_known() -> frozenset[str]:
     """Return every account key on this machine, in use or not, so as to keep it out of pods."""
     keys: set[str] = set()
     for source in (each.key for each in registered() if each.key):
-        keys.update(_from_environment(source))
-        with contextlib.suppress(UsageError):
-            keys.update(from_files(source))
+        keys.update(source.from_environment())
+        with passing_over(UsageError):
+            keys.update(source.from_files())
     return frozenset(key for key in keys if len(key) >= _SHORTEST)
 
 
 def is_among(texts: Iterable[str]) -> bool:
     known = all_known()
     return any(key in text for text in texts for key in known)
-
-
-def _from_environment(source: KeySource) -> Iterator[str]:
-    if key := os.environ.get(source.variable, "").strip():
-        yield key
 
 
 def files_with_one(files: Mapping[str, str]) -> list[str]:

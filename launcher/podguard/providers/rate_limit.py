@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from enum import Enum
 from functools import cached_property
 
-from ..plumbing import home
-from ..plumbing.clock import Clock
-from ..plumbing.database import Database, StoreError, creating
+from ..system import home
+from ..system.clock import Clock
+from ..system.database import Database, StoreError, creating
+from ..system.trace import passing_over
 from .errors import OutageError
 
 _TABLES = """CREATE TABLE calls (bucket TEXT, at REAL);
@@ -51,7 +51,7 @@ class RateLimit:
             waited += wait
 
     def learn(self, calls: int, seconds: float) -> None:
-        with contextlib.suppress(StoreError):
+        with passing_over(StoreError):
             query = "INSERT OR REPLACE INTO quotas VALUES (?, ?, ?)"
             self._db.execute(query, self._bucket, seconds, calls)
 
@@ -75,7 +75,7 @@ class RateLimit:
         pauses = (until for up_to, until in self._paused_until.items() if up_to >= priority)
         if (wait := max(pauses, default=0) - self._clock.awake()) > 0:
             return wait
-        with contextlib.suppress(StoreError), self._db.transaction():  # a pod must be stoppable
+        with passing_over(StoreError), self._db.transaction():  # a pod must be stoppable
             return self._take_shared(priority)
         return 0
 

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.web import is_url
 
-from ..plumbing.clock import Clock, Timeouts
-
-if TYPE_CHECKING:
-    from .base import Provider
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """Where a run's provider is. It is stored with the run, and so holds no key."""
-
-    name: str
-    url: str = ""
-    proxy: str = ""
-    scenario: str = ""
-    """For the simulator, the scenario's text."""
+from ..model.offer import Endpoint
+from ..system.clock import Clock, Timeouts
+from .connection import Connection, HttpConnection
+from .provider import Capabilities, Provider
 
 
 @dataclass(frozen=True)
@@ -38,6 +27,21 @@ class KeySource:
     how_to_store: str = ""
     """Completes "For slots to find it, ..."."""
 
+    def require(self) -> str:
+        key = next(self.from_environment(), None) or next(self.from_files(), None)
+        if key is None:
+            raise UsageError(self.if_missing)
+        if not (key.isascii() and key.isprintable()) or " " in key:
+            raise UsageError("your account key holds spaces or characters that no key has")
+        return key
+
+    def from_environment(self) -> Iterator[str]:
+        if key := os.environ.get(self.variable, "").strip():
+            yield key
+
+    def from_files(self) -> Iterator[str]:
+        return (key.strip() for key in self.in_files() if isinstance(key, str) and key.strip())
+
 
 @dataclass(frozen=True)
 class Registration:
@@ -49,14 +53,19 @@ class Registration:
     connect: Callable[[Endpoint, str, Clock, Timeouts], Provider]
     """Is given the account's key, or an empty one if there is no `key`. Sends no request yet."""
     key: KeySource | None = None
+    capabilities: Capabilities = Capabilities()
+    reach: Callable[[Endpoint, str, str | None], Connection] = HttpConnection
+    """Is given a pod's address and the fingerprint of its certificate. It has no key."""
     variables: tuple[str, ...] = ()
     """Those that `locate` reads, apart from podguard's own. A schedule keeps them."""
     gpu_names: Callable[[], Iterable[str]] = tuple
     """Yields the provider's own names for GPUs, which --gpu accepts as they are."""
-    has_volumes: bool = True
-    uses_local_images: bool = False
-    """Whether pods start from the user's own Docker engine, with its images and logins."""
-    is_simulated: bool = False
+
+    def open(self, endpoint: Endpoint, key: str, clock: Clock, timeouts: Timeouts) -> Provider:
+        provider = self.connect(endpoint, key, clock, timeouts)
+        if not hasattr(provider, "capabilities"):  # the simulator has those of what it imitates
+            provider.capabilities = self.capabilities
+        return provider
 
 
 def url_in(variables: Mapping[str, str], name: str, default: str) -> str:

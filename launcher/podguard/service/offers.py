@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from podguard_entrypoint.facts import build_to_json
-
 from .. import providers
-from ..planning import admission, ranking, search
+from ..model.plan import ExpectedSoftware
+from ..model.request import Request
+from ..planning import ranking, search
 from ..planning.constraints import Constraints
+from ..planning.quote import gpu_filter_of, terms_of
 from ..planning.ranking import Candidate, Obstacle
-from ..records.spec import ExpectedSoftware
-from .requests import MarketRequest
 
 _FILTERED = (Obstacle.NOT_NAMED, Obstacle.VRAM, Obstacle.MACHINE)
 
@@ -25,13 +24,13 @@ class OfferList:
     is_simulated: bool
 
 
-def list_offers(request: MarketRequest) -> OfferList:
+def list_offers(request: Request) -> OfferList:
     """List all that the request allows, without the floor and ceiling that `run` adds to it."""
     max_price = request.max_price or math.inf
     gpu_filter = replace(
-        request.gpu_filter(), min_vram_gb=request.min_vram or 0, max_price=max_price
+        gpu_filter_of(request), min_vram_gb=request.min_vram or 0, max_price=max_price
     )
-    admitted = admission.admit(request.provider, gpu_filter, request.terms(), to_rent=False)
+    admitted = search.admit(request.provider, gpu_filter, terms_of(request), to_rent=False)
     terms, is_simulated = admitted.terms, any(map(providers.is_simulated, admitted.providers))
     software, notes = ExpectedSoftware(request.image or ""), list(admitted.notes)
     if is_simulated:
@@ -41,13 +40,11 @@ def list_offers(request: MarketRequest) -> OfferList:
     market = search.market(
         admitted.providers.__getitem__, gpu_filter, constraints, with_doubtful=True
     )
-    notes += [admission.left_out(*failure) for failure in market.failures.items()]
+    notes += [search.left_out(*failure) for failure in market.failures.items()]
     if request.image:
         image = search.learn_image(request.image, admitted.first)
-        build, floor = build_to_json(image.build), image.required_cuda
-        software = ExpectedSoftware(
-            image.name, build_json=build, basis=image.basis, required_cuda=floor
-        )
+        build, floor = image.build, image.required_cuda
+        software = ExpectedSoftware(image.name, build=build, basis=image.basis, required_cuda=floor)
         notes += image.warnings
         notes += [f"{image.build.label}, {image.basis} from {image.source}"] if image.source else []
     judged = [

@@ -9,18 +9,24 @@ from collections.abc import Sequence
 from podguard_entrypoint import durations
 from podguard_entrypoint.errors import UsageError
 
-from ..agent_client import orders
-from ..agent_client.remote_command import RemoteCommand
-from ..agent_client.retrying_channel import RetryingChannel
-from ..leases.pod import Connections, UnconfirmedError
-from ..plumbing.clock import Clock, Timeouts
+from ..model.attempt import Stage
+from ..model.batch import Batch
+from ..model.lease import LeaseState
+from ..model.run import Run, RunState
+from ..model.store import Store
+from ..pods.channel import RetryingChannel
+from ..pods.remote_command import RemoteCommand
 from ..providers import keys
-from ..records.attempt import Stage
-from ..records.batch import Batch
-from ..records.lease import LeaseState
-from ..records.run import Run, RunState
-from ..records.store import Store
-from ..runs import earlier_releases, kept_pods, ownership
+from ..supervisor import kept_pods, orders, ownership
+from . import earlier_releases
+
+_BEFORE_THE_END = (
+    LeaseState.CREATING,
+    LeaseState.QUEUED,
+    LeaseState.BOOTING,
+    Stage.TAKING,
+    Stage.WORKING,
+)
 
 
 def with_a_pod(store: Store) -> list[Run]:
@@ -46,7 +52,7 @@ def _since(store: Store, moment: float) -> list[Run]:
     """Return the runs that had not ended by then, or still had a pod."""
 
     def last_moment(run: Run) -> float:
-        stops = (lease.meter.stopped_at for lease in run.leases)
+        stops = (each.until or 0 for lease in run.leases for each in lease.charges_of(run.id))
         return math.inf if run.ended is None or run.kept else max((run.ended, *stops))
 
     return [run for run in store.all() if last_moment(run) >= moment]
@@ -57,7 +63,7 @@ def status_of(store: Store, run: Run) -> str:
     if run.release and not run.kept:
         return f"of release {run.release}; see `podguard attach`"
     if run.kept and run.conclusion:
-        idle = durations.show(run.kept.lease.idle_seconds(time.time()))
+        idle = durations.show(run.kept.idle_seconds(time.time()))
         return f"{run.conclusion.outcome}; kept, idle for {idle}"
     if run.state is not RunState.ACTIVE and run.conclusion:
         return run.conclusion.outcome
@@ -88,9 +94,9 @@ def state_of(run: Run) -> str:
         return "unwatched"
     if attempt is None:
         return "ending" if run.kept else "waiting"
-    if attempt.phase is Stage.KEEPING:
+    if attempt.phase is Stage.OPEN_TO_EXEC:
         return "kept"
-    if attempt.phase in (LeaseState.CREATING, LeaseState.BOOTING, Stage.TAKING, Stage.WORKING):
+    if attempt.phase in _BEFORE_THE_END:
         return "running" if attempt.job_started else "starting"
     return "ending"
 
@@ -99,10 +105,7 @@ def agent_of(run: Run, *, to_write: bool = False) -> RetryingChannel:
     """Return the way into a run's pod, running or kept. What is written there will come home."""
     earlier_releases.refuse(run)
     if to_write and run.kept and run.state is RunState.ENDED:
-        try:
-            run = kept_pods.enter(Store(), run.id, Connections(Clock(), Timeouts()))
-        except UnconfirmedError as problem:
-            raise UsageError(f"the pod of run {run.id} cannot be entered: {problem}") from None
+        run = kept_pods.enter(Store(), run.id)
     attempt = run.current or run.kept
     if attempt is None or attempt.lease.state not in (LeaseState.READY, LeaseState.KEPT):
         is_coming = run.state is RunState.ACTIVE and not (attempt and attempt.job_started)

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from podguard_entrypoint.errors import PodguardError
 
 from ..exit_codes import EXIT_NO_POD, EXIT_NOT_GONE
-from ..leases.pod import Connections
-from ..plumbing.clock import Clock, Timeouts
-from ..plumbing.database import StoreError
-from ..records import run_files
-from ..records.run import Run
-from ..records.store import Store
-from ..runs import emergency, ownership
-from ..runs.sweep import sweep
-from ..runs.swept import Swept
+from ..model import run_files
+from ..model.run import Run
+from ..model.store import Store
+from ..pods.pod import Accounts
+from ..supervisor import emergency, ownership
+from ..supervisor.emergency import Swept
+from ..system.clock import Clock, Timeouts
+from ..system.database import StoreError
+from .sweep import sweep
 
 
 class BillsEndedError(PodguardError):
@@ -46,7 +46,7 @@ def _cancel(
 ) -> PodguardError:
     for batch_id in {run.batch for run in runs if run.batch and whole_batches}:
         run_files.note_cancel(batch_id, discard=discard)
-    outcomes = [emergency.cancel(run, _connections(), discard=discard) for run in runs]
+    outcomes = [emergency.cancel(run, _accounts(), discard=discard) for run in runs]
     return BillsEndedError(cause, outcomes)
 
 
@@ -55,7 +55,7 @@ def report(cause: StoreError, prefix: str = "") -> PodguardError:
     outcomes = [
         Swept("spared", run.id, run.current.lease.pod_id, "its supervisor looks after it")
         if ownership.has_owner(run.id)
-        else emergency.end_bill(run, _connections())
+        else emergency.end_bill(run, _accounts())
         for run in emergency.unfinished(prefix)
         if run.current
     ]
@@ -68,13 +68,13 @@ def sweep_or_stop(*, dry_run: bool = False) -> list[Swept]:
         store = Store()
         if not dry_run and store.unfinished():
             store.prove_writable()
-        return list(sweep(store, _connections(), dry_run=dry_run))
+        return list(sweep(store, _accounts(), dry_run=dry_run))
     except StoreError as error:
         raise (error if dry_run else report(error)) from None
 
 
-def _connections() -> Connections:
-    return Connections(Clock(), Timeouts())
+def _accounts() -> Accounts:
+    return Accounts(Clock(), Timeouts())
 
 
 def _describe(outcome: Swept) -> str:
@@ -90,6 +90,6 @@ def _describe(outcome: Swept) -> str:
             f"{pod} is stopped and keeps its disk; once the store works again, `podguard attach "
             f"{outcome.run}` fetches the results."
         )
-    if outcome.action == "spared" and outcome.message != emergency.NO_POD:
+    if outcome.action == "spared":
         return f"{pod} is left alone: {outcome.message}. `podguard cancel {outcome.run}` stops it."
     return f"Run {outcome.run} has no pod left."

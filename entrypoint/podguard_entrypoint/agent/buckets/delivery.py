@@ -1,4 +1,4 @@
-"""Sends a job's work to a bucket while it runs and once it has ended, whoever watches."""
+"""Sends a job's work and its report to a bucket, during the job and after it, whoever watches."""
 
 from __future__ import annotations
 
@@ -7,32 +7,70 @@ import json
 import os
 import threading
 import time
-from typing import Any, Callable
+from datetime import datetime, timezone
+from typing import Any, Callable, cast
 
-from ...files.manifests import Listing
+from ...files.manifests import Listing, digest_of, pause_between_copies
 from ...files.result_store import Update
 from ...files.tree import Entry
-from .. import clock
-from ..late_writes import LateWrites
-from ..output import Output
-from ..protocol import (
+from ...protocol import buckets, wire
+from ...protocol.buckets import BucketOrder, frames_url, log_url, receipt_url, report_url
+from ...protocol.messages import (
     BUCKET_FAILS_MARKER,
     BUCKET_WORKS_MARKER,
     AgentPhase,
+    Ending,
     Status,
-    checksum,
     summary_of,
 )
-from ..snapshots import Snapshots, digest_of, pause_between_copies
+from ...protocol.wire import checksum, frames
+from .. import clock
+from ..output import Output, tell_provider
+from ..sessions import LateWrites
+from ..snapshots import Snapshots
 from ..state import AgentState, own_folder
-from ..system_log import tell_provider
 from ..workflow import Workflow
-from . import documents, layout
 from .transfers import UnwantedError
 
+_ONLY_FOR_A_LIVE_POD = ("first_gate", "second_gate", "recheck", "is_rechecking", "transfer")
 _TICK = 0.1
 _PAUSE_FOR_THE_LOG = 10.0
 _LARGEST_LOG_MEANWHILE = 16 << 20
+
+
+def write_output(output: Output, size: int, folder: str) -> tuple[str, str]:
+    """Write so many bytes of the output as text and as frames, and return the two paths."""
+    text, framed = os.path.join(folder, "output.log"), os.path.join(folder, "output.frames")
+    with open(framed, "w+b") as copy, open(text, "wb") as plain:
+        while block := output.read(copy.tell())[: size - copy.tell()]:
+            copy.write(block)
+        copy.seek(0)
+        plain.writelines(data for _, data in frames(copy))
+    return text, framed
+
+
+def receipt(status: Status) -> dict[str, Any]:
+    fields = {k: v for k, v in wire.encode(status).items() if k not in _ONLY_FOR_A_LIVE_POD}
+    return {"format": buckets.FORMAT, "status": fields}
+
+
+def report(order: BucketOrder | None, status: Status) -> dict[str, Any]:
+    """Complete the launcher's report as far as a pod can. The launcher replaces it later."""
+    draft, conclusions = (order.report, order.conclusions) if order else ({}, {})
+    code, seconds = status.exit_code, status.job_age or 0
+    conclusion = conclusions.get(status.ending or "", {})
+    if status.ending == Ending.FINISHED:
+        message = f"The job exited with code {code}." if code else "The job succeeded."
+        outcome = "failed" if code else "succeeded"
+        conclusion = {"outcome": outcome, "exit_code": code, "message": message}
+    cost = seconds * order.price / 3600 + status.uploaded * order.upload_price / 1e9 if order else 0
+    return {
+        **draft,
+        **conclusion,
+        "job_exit_code": code,
+        "ended": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "cost_usd": round(cast(float, draft.get("cost_usd", 0)) + cost, 6),
+    }
 
 
 class Delivery:
@@ -132,11 +170,11 @@ class Delivery:
             )
             return
         summary = summary_of(listing, update, self._changing if as_is else ())
-        self._tries_with_changes, delivered = 0, summary._asdict()
+        self._tries_with_changes, delivered = 0, summary
         status = self._status()._replace(holds_results=mark is None, delivered=delivered)
         texts = [
-            (layout.report(self._run), documents.report(self._transfers.order, status)),
-            (layout.receipt(self._run, self._attempt), documents.receipt(status)),
+            (report_url(self._run), report(self._transfers.order, status)),
+            (receipt_url(self._run, self._attempt), receipt(status)),
         ]
         arguments = {"documents": [(url, json.dumps(each, indent=2) + "\n") for url, each in texts]}
         self._transfers.run("write", arguments, self._is_wanted)
@@ -160,8 +198,8 @@ class Delivery:
     def _logs(self) -> list[Entry]:
         """Return the output as text and as frames, from copies that the job cannot outgrow."""
         size = self._output.size
-        urls = (layout.log(self._run, self._attempt), layout.frames(self._run, self._attempt))
-        paths = documents.write_output(self._output, size, own_folder())
+        urls = (log_url(self._run, self._attempt), frames_url(self._run, self._attempt))
+        paths = write_output(self._output, size, own_folder())
         return [
             Entry(url[len(self._run) + 1 :], os.path.getsize(path), version=str(size), path=path)
             for url, path in zip(urls, paths)

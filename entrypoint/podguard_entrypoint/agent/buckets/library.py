@@ -9,9 +9,9 @@ import sys
 from typing import Any
 
 from ...child import Send
-from ..protocol import LIBRARY
+from ...protocol.buckets import BucketOrder
+from ...protocol.messages import LIBRARY
 from ..state import AgentState, own_folder
-from .orders import BucketOrder
 
 ACCESS = "PODGUARD_POD_ACCESS"
 """The variable that gives the child its keys. Its arguments would show in a list of processes."""

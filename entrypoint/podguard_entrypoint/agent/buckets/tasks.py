@@ -10,16 +10,16 @@ from typing import Any, Mapping, Sequence
 
 from ... import storage
 from ...child import Send
-from ...files.answers import Access, BucketError, Object
+from ...files.access import Access, BucketError, Object
 from ...files.bucket import BucketTree
+from ...files.inputs import BadNameError, files_of
 from ...files.local import LocalTree
 from ...files.manifests import Listing
 from ...files.result_store import DamagedCopyError, ResultStore, Update
 from ...files.s3 import S3Client
 from ...files.tree import BadPathError, Entry, sync
-from .. import protocol
-from . import sources
-from .orders import InputSource
+from ...protocol.buckets import InputSource
+from ...protocol.messages import Failure
 
 _REPORT_EVERY = 0.2
 
@@ -30,12 +30,12 @@ def run(task: str, path: str, access: str, timeout: float, send: Send) -> None:
     try:
         tasks = _Tasks(S3Client(Access(**json.loads(access)), timeout, reporter.wait), reporter)
         reporter.send({"result": getattr(tasks, task)(**storage.load(path))})
-    except (sources.BadNameError, BadPathError) as error:
+    except (BadNameError, BadPathError) as error:
         reporter.send({"error": str(error), "is_lasting": True})
     except (BucketError, DamagedCopyError) as error:
         reporter.send({"error": str(error)})
     except OSError as error:
-        reporter.send({**protocol.failure(error), "is_lasting": True})
+        reporter.send({**Failure.of(error)._asdict(), "is_lasting": True})
 
 
 class _Reporter:
@@ -81,7 +81,7 @@ class _Tasks:
         """
         files: dict[str, Object] = {}
         for source in (InputSource(*fields) for fields in inputs):
-            if not (found := sources.files_of(self._store, source)):
+            if not (found := files_of(self._store, source)):
                 raise BucketError(f"there is no {source.url} any more")
             files.update(found)
         target = LocalTree(*tree)

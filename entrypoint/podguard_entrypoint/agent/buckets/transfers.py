@@ -9,11 +9,10 @@ from typing import Any, Callable, Mapping
 
 from ... import storage
 from ...child import Child
+from ...protocol.buckets import USUAL_RATE, BucketOrder, Transfer, order_digest, timeout_for
 from .. import clock
-from ..protocol import checksum
 from ..state import AgentState
 from . import library
-from .orders import USUAL_RATE, BucketOrder, Transfer, timeout_for
 
 _LOOK_EVERY = 0.2
 _FRESH_STARTS = 2
@@ -45,9 +44,9 @@ class Transfers:
         self._series: str | None = None
         self._has_reached_the_store = False
 
-    def accept(self, fields: Mapping[str, Any]) -> None:
-        self.order = BucketOrder(**fields)
-        self.show(order=digest_of(fields))
+    def accept(self, order: BucketOrder) -> None:
+        self.order = order
+        self.show(order=order_digest(order.access, order.library))
 
     def forget(self) -> None:
         self.order, self._shown = None, Transfer()
@@ -119,12 +118,12 @@ class Transfers:
             folder = library.provide(order, self._state)
         except library.NoLibraryError as error:
             raise TransferError(str(error), is_lasting=True) from None
-        path, access = os.path.join(folder, "task.json"), dict(order.access)
+        path, access = os.path.join(folder, "task.json"), order.access._asdict()
         storage.save(path, arguments)  # not on the volume, which the job may have filled
-        if order.authorities:
-            access["authorities"] = os.path.join(folder, "authorities.pem")
-            with open(access["authorities"], "w", encoding="utf-8") as file:
-                file.write(order.authorities)
+        if order.ca_bundle:
+            access["ca_bundle"] = os.path.join(folder, "authorities.pem")
+            with open(access["ca_bundle"], "w", encoding="utf-8") as file:
+                file.write(order.ca_bundle)
         timeout = timeout_for(order.patience)
         argument = {"library": folder, "task": task, "path": path, "timeout": timeout}
         env = {name: text for name, text in os.environ.items() if not name.startswith("AWS_")}
@@ -142,8 +141,3 @@ class Transfers:
     def _advance(self) -> None:
         self._advanced = clock.now()
         self._state.sending_until = self._advanced + (self.order.patience if self.order else 0)
-
-
-def digest_of(fields: Mapping[str, Any]) -> str:
-    """Return what tells an order with other keys from this one, and reveals none."""
-    return checksum(json.dumps([fields["access"], fields["library"]], sort_keys=True).encode())[:16]

@@ -9,7 +9,7 @@ import os
 
 from ... import storage
 from ...files.local import remove_path
-from ..protocol import Install
+from ...protocol.messages import Install
 
 OVERLAY = "~/.podguard-agent/environment"
 _FILE = "install.json"

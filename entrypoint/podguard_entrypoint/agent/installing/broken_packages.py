@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Callable, Collection
 
-from ...tables import torch_builds
+from ...gate.tables import torch_builds
 from .overlay import Overlay, Packages, normal_name, top_names
-from .programs import UvInThePod, say
+from .package_managers import UvInThePod, say
 
 _COMPLAINT = re.compile(r"The package `([\w.-]+)` requires `([\w.-]+)")
 
@@ -76,6 +76,10 @@ def _needed_for(imported: Collection[str], image: Packages) -> set[str]:
     while pending:
         if (name := pending.pop()) in image and name not in needed:
             needed.add(name)
-            always = (each for each in image[name].requires or () if "extra" not in each)
-            pending += (normal_name(re.split(r"[^\w.-]", each)[0]) for each in always)
+            always = (
+                requirement
+                for requirement in image[name].requires or ()
+                if "extra" not in requirement
+            )
+            pending += (normal_name(re.split(r"[^\w.-]", requirement)[0]) for requirement in always)
     return needed

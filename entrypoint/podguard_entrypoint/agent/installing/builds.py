@@ -10,7 +10,7 @@ import re
 from typing import Iterable
 
 from .overlay import normal_name
-from .programs import InstallError, say
+from .package_managers import InstallError, say
 
 WITH_PKG_RESOURCES = "setuptools<81"
 _NO_TORCH = "torch==0"
@@ -42,7 +42,9 @@ class Builds:
         named = re.match(r"[\w.-]+(?===| @)", error.unbuilt)
         name = normal_name(named[0]) if named else _UNNAMED
         others = [
-            each for each in error.build_requirements if not re.match(r"torch(?![\w.-])", each)
+            requirement
+            for requirement in error.build_requirements
+            if not re.match(r"torch(?![\w.-])", requirement)
         ]
         wants_torch = error.lacking_module == "torch" or others != error.build_requirements
         if error.lacking_module == "pkg_resources" and WITH_PKG_RESOURCES not in self.constraints:

@@ -12,14 +12,14 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import Mapping, Sequence
 
-from ... import storage, versions
+from ... import pip_settings, storage, versions
 from ...files.local import remove_path
-from ...tables import torch_builds
-from ..protocol import Install
-from . import OVERLAY, broken_packages, indexes, overlay, programs, remove_overlay
+from ...gate.tables import torch_builds
+from ...protocol.messages import Install
+from . import OVERLAY, broken_packages, overlay, package_managers, remove_overlay
 from .builds import WITH_PKG_RESOURCES, Builds
 from .overlay import Overlay, normal_name
-from .programs import InstallError, UvInThePod, say
+from .package_managers import InstallError, UvInThePod, say
 
 _WITH_A_LOGIN = re.compile(r"\w+://[^/@\s]+@[^/\s]+/")
 _NAMES_AN_INDEX = re.compile(r"-[if]|--((extra-)?index-url|find-links)")
@@ -41,42 +41,6 @@ def main(path: str) -> int:
     return 0
 
 
-def _install(order: Install, scratch: str) -> tuple[str, dict[str, str]]:
-    """Return the Python that has the packages, and what was installed."""
-    with ThreadPoolExecutor() as pool:  # each starts pip, which is slow to load
-        settings = pool.submit(programs.pip_settings)
-        uv = programs.find_uv(order.uv)
-    if not uv:
-        say("uv cannot be had here, so pip installs")
-        return _with_pip(order)
-    try:
-        made = _WithUv(order, uv, settings.result(), scratch).install()
-    except (InstallError, OSError) as error:
-        # pip forgives some things that uv does not, but knows no lock and no other Python. Nor
-        # does it know uv's sources, and would take a stranger's package of the same name.
-        is_beyond_pip = order.lock is not None or order.python or order.has_own_sources
-        if isinstance(error, InstallError) and is_beyond_pip:
-            raise
-        say(f"uv failed{f' ({error})' if isinstance(error, OSError) else ''}, so pip tries")
-        remove_overlay()
-        return _with_pip(order)
-    made.link_command(uv)
-    own = made.own_packages()
-    return made.python, {name: overlay.version_or_commit(own[name]) for name in sorted(own)}
-
-
-def _with_pip(order: Install) -> tuple[str, dict[str, str]]:
-    before = {name: package.version for name, package in overlay.packages_in(sys.path).items()}
-    companions = [line for line in order.companions if _name_in(line) in before]
-    swap = shlex.join(["pip", "install", *order.torch, *_links(order), *companions])
-    for command in filter(None, (order.torch and swap, order.without_uv)):
-        if exit_code := subprocess.call(["/bin/sh", "-c", str(command)]):
-            raise InstallError(exit_code)
-    after = sorted(overlay.packages_in(sys.path).items())
-    added = {n: overlay.version_or_commit(p) for n, p in after if before.get(n) != p.version}
-    return sys.executable, added
-
-
 class _WithUv:
     def __init__(self, order: Install, uv: str, settings: Mapping[str, str], scratch: str) -> None:
         self._order = order
@@ -85,7 +49,7 @@ class _WithUv:
         self._in_image = overlay.packages_in(sys.path)
         self._pips_constraints = settings.get("constraint", "").split()
         self._uv = UvInThePod(
-            uv, indexes.configure(settings, os.environ, scratch, order.has_own_index)
+            uv, pip_settings.configure(settings, os.environ, scratch, order.has_own_index)
         )
         self._uv.env.setdefault("UV_HTTP_TIMEOUT", "120")
         self._uv.env.pop("UV_SYSTEM_PYTHON", None)
@@ -130,7 +94,7 @@ class _WithUv:
             made = self._new_environment("--seed", "--python", version)
         except InstallError:
             return None
-        wanted = self._add_requirements(made, {}, *self._order.instead_of_the_images)
+        wanted = self._add_requirements(made, {}, *self._order.inherited_packages)
         # Packages of that age often import pkg_resources without saying so.
         self._uv.quietly(*self._start(made), *wanted, WITH_PKG_RESOURCES)
         return made
@@ -146,10 +110,12 @@ class _WithUv:
         own = made.own_packages()
         made.stand_in_for({n: image[n] for n in replaced if n in image and n not in own})
 
-        def add(more: str) -> bool:
+        def add(requirement: str) -> bool:
             same = [f"{name}==={each.version}" for name, each in made.all_packages().items()]
             limits = ["--constraint", self._file(same), *_links(order)]
-            return not self._uv.quietly(*self._start(made), *wanted, more, *limits).returncode
+            return not self._uv.quietly(
+                *self._start(made), *wanted, requirement, *limits
+            ).returncode
 
         hidden = broken_packages.mend(self._uv, made, image, order.imported, add)
         made.drop_stand_ins(image)
@@ -219,14 +185,14 @@ class _WithUv:
         return ["pip", "install", "--python", made.python, *constraints]
 
     def _add_requirements(
-        self, made: Overlay, inherited: overlay.Packages, *more: str
+        self, made: Overlay, inherited: overlay.Packages, *extras: str
     ) -> list[str]:
         """Install, with a cure for each way in which that is known to fail. Return uv's words."""
         order = self._order
-        if not (order.arguments or order.torch or more):
+        if not (order.arguments or order.torch or extras):
             return []
         companions = [line for line in order.companions if _name_in(line) in self._in_image]
-        wanted = [*order.arguments, *self._torch(made), *companions, *more]
+        wanted = [*order.arguments, *self._torch(made), *companions, *extras]
         limits = [*self._judged(inherited), *self._earlier()]
         builds = Builds([name for name in order.built_with_torch if name not in inherited])
         while True:
@@ -287,7 +253,43 @@ class _WithUv:
         ]
 
     def _file(self, lines: Sequence[str]) -> str:
-        return programs.lines_as_a_file(self._scratch, lines)
+        return package_managers.lines_as_a_file(self._scratch, lines)
+
+
+def _install(order: Install, scratch: str) -> tuple[str, dict[str, str]]:
+    """Return the Python that has the packages, and what was installed."""
+    with ThreadPoolExecutor() as pool:  # each starts pip, which is slow to load
+        settings = pool.submit(package_managers.pip_settings)
+        uv = package_managers.find_uv(order.uv)
+    if not uv:
+        say("uv cannot be had here, so pip installs")
+        return _with_pip(order)
+    try:
+        made = _WithUv(order, uv, settings.result(), scratch).install()
+    except (InstallError, OSError) as error:
+        # pip forgives some things that uv does not, but knows no lock and no other Python. Nor
+        # does it know uv's sources, and would take a stranger's package of the same name.
+        is_beyond_pip = order.lock is not None or order.python or order.has_own_sources
+        if isinstance(error, InstallError) and is_beyond_pip:
+            raise
+        say(f"uv failed{f' ({error})' if isinstance(error, OSError) else ''}, so pip tries")
+        remove_overlay()
+        return _with_pip(order)
+    made.link_command(uv)
+    own = made.own_packages()
+    return made.python, {name: overlay.version_or_commit(own[name]) for name in sorted(own)}
+
+
+def _with_pip(order: Install) -> tuple[str, dict[str, str]]:
+    before = {name: package.version for name, package in overlay.packages_in(sys.path).items()}
+    companions = [line for line in order.companions if _name_in(line) in before]
+    swap = shlex.join(["pip", "install", *order.torch, *_links(order), *companions])
+    for command in filter(None, (order.torch and swap, order.without_uv)):
+        if exit_code := subprocess.call(["/bin/sh", "-c", str(command)]):
+            raise InstallError(exit_code)
+    after = sorted(overlay.packages_in(sys.path).items())
+    added = {n: overlay.version_or_commit(p) for n, p in after if before.get(n) != p.version}
+    return sys.executable, added
 
 
 def _links(order: Install) -> list[str]:

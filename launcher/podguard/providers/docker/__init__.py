@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ..registration import Endpoint, Registration
+from ...model.offer import Endpoint
+from ..provider import Capabilities
+from ..registration import Registration
 
 if TYPE_CHECKING:
-    from ..base import Provider
+    from ..provider import Provider
 
 
 def _locate(variables: Mapping[str, str]) -> Endpoint:
-    from ...plumbing import engine
+    from ...system import engine
 
     return Endpoint("docker", engine.chosen(variables))
 
@@ -24,5 +26,15 @@ def _connect(endpoint: Endpoint, *_: object) -> Provider:
 
 
 REGISTRATION = Registration(
-    "docker", _locate, _connect, variables=("DOCKER_HOST", "DOCKER_CONTEXT"), uses_local_images=True
+    "docker",
+    _locate,
+    _connect,
+    variables=("DOCKER_HOST", "DOCKER_CONTEXT"),
+    capabilities=Capabilities(
+        ends_itself=False,
+        is_free=True,
+        uses_local_images=True,
+        needs_certificate=True,
+        answers_at_once=True,
+    ),
 )

@@ -12,13 +12,14 @@ from docker.models.containers import Container
 from docker.types import DeviceRequest, Mount
 
 from podguard_entrypoint.errors import UsageError
-from podguard_entrypoint.probes.host import HostProbe
+from podguard_entrypoint.gate.probes.host import HostProbe
 
-from ...plumbing import engine
-from ...plumbing.ports import free_port
-from ...plumbing.transport import describe
+from ...model.offer import Offer, Terms
+from ...system import engine
+from ...system.trace import passing_over
+from ...system.transport import describe, free_port
 from .. import errors
-from ..base import Hints, Offer, Pod, PodRequest, PodState, Provider, Terms
+from ..provider import Hints, Pod, PodRequest, PodState, Provider
 
 _LABEL = "podguard.port"
 _PROBE_DEADLINE = 30
@@ -26,8 +27,6 @@ _PROBE_DEADLINE = 30
 
 class DockerProvider(Provider):
     title = "Docker"
-    needs_certificate = True
-    answers_at_once = True
 
     def __init__(self, host: str) -> None:
         self._client = engine.connect(host)
@@ -66,12 +65,12 @@ class DockerProvider(Provider):
             raise errors.BadRequestError(f"Docker refused: {error.explanation}") from None
         except OSError as error:
             raise errors.UnclearCreateError(f"Docker did not answer: {describe(error)}") from None
-        with contextlib.suppress(OSError):  # the container's state then tells why it did not start
+        with passing_over(OSError):  # the container's state then tells why it did not start
             container.start()
         return Pod(container.short_id, request.name, PodState.STARTING)
 
     def get(self, pod: str, *, urgent: bool = False) -> Pod | None:
-        with _translated(), contextlib.suppress(docker.errors.NotFound):
+        with _translated(), passing_over(docker.errors.NotFound):
             return self._pod(self._client.containers.get(pod))
         return None
 
@@ -93,7 +92,7 @@ class DockerProvider(Provider):
             self._client.api.start(pod)
 
     def delete(self, pod: str) -> bool:
-        with _translated(), contextlib.suppress(docker.errors.NotFound):
+        with _translated(), passing_over(docker.errors.NotFound):
             self._client.api.remove_container(pod, v=True, force=True)  # named volumes stay
             return True
         return False

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...plumbing import text
-from ...plumbing.clock import Clock, Timeouts
-from ..registration import Endpoint, KeySource, Registration, url_in
+from ...model.offer import Endpoint
+from ...system import text
+from ...system.clock import Clock, Timeouts
+from ..registration import KeySource, Registration, url_in
 
 if TYPE_CHECKING:
-    from ..base import Provider
+    from ..provider import Provider
 
 _API = "https://api.runpod.io"
 _PROXY = "https://{pod}-{port}.proxy.runpod.net"

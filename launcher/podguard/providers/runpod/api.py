@@ -10,7 +10,8 @@ from functools import cached_property
 
 import urllib3
 
-from ...plumbing import transport
+from ...system import transport
+from ...system.trace import passing_over
 from ..api import Answer, Api, seconds_in
 from ..rate_limit import Priority, RateLimit
 
@@ -30,7 +31,7 @@ class RunPodApi(Api):
         quiet, first = (max(0.2, wait * self.timeouts.retry) for wait in (_LOG_QUIET, _LOG_FIRST))
         deadline = self.clock.awake() + first + _LOG_LONGEST
         url = f"{self.url}/v2/pods/{pod}/logs?tail=200"
-        with contextlib.suppress(transport.NoAnswerError, urllib3.exceptions.HTTPError, OSError):
+        with passing_over(transport.NoAnswerError, urllib3.exceptions.HTTPError, OSError):
             headers = self._headers() | {"Accept": "text/event-stream"}
             response = transport.request("GET", url, timeout=first, headers=headers, stream=True)
             with contextlib.closing(response):

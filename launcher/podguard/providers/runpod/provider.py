@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
 from dataclasses import replace
@@ -10,13 +9,15 @@ from typing import Any
 from urllib.parse import quote
 
 from podguard_entrypoint import own_pod, versions
-from podguard_entrypoint.agent.protocol import PORT
 from podguard_entrypoint.errors import UsageError
-from podguard_entrypoint.tables import gpus
+from podguard_entrypoint.gate.tables import gpus
+from podguard_entrypoint.protocol.wire import PORT
 
+from ...model.offer import Offer, Terms
+from ...system.trace import passing_over
 from .. import errors
 from ..api import Answer
-from ..base import Hints, Offer, Pod, PodRequest, PodState, Provider, Terms
+from ..provider import Hints, Pod, PodRequest, PodState, Provider
 from ..rate_limit import Priority
 from .api import RunPodApi
 
@@ -119,13 +120,13 @@ class RunPod(Provider):
         return answer.status < 300
 
     def balance(self) -> float | None:
-        with contextlib.suppress(errors.ProviderError, KeyError, TypeError, ValueError):
+        with passing_over(errors.ProviderError, KeyError, TypeError, ValueError):
             body = self._api.call("GET", "/v2/billing/balance", priority=Priority.POLL).body
             return None if body.get("billingMode") == "POSTPAID" else float(body["balanceAmount"])
         return None
 
-    def ways_to_end(self) -> own_pod.Ways:
-        return own_pod.runpod_ways(self._api.url, "${RUNPOD_POD_ID}")
+    def self_termination(self) -> own_pod.SelfTermination:
+        return own_pod.on_runpod(self._api.url, "${RUNPOD_POD_ID}")
 
     def pod_env(self) -> dict[str, str]:
         return {"RUNPOD_API_BASE_URL": self._api.url}

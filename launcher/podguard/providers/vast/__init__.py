@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ... import data
-from ...plumbing import text
-from ...plumbing.clock import Clock, Timeouts
-from ..registration import Endpoint, KeySource, Registration, url_in
+from ...model.offer import Endpoint
+from ...system import text
+from ...system.clock import Clock, Timeouts
+from ..provider import Capabilities
+from ..registration import KeySource, Registration, url_in
 
 if TYPE_CHECKING:
-    from ..base import Provider
+    from ..provider import Provider
 
 _API = "https://console.vast.ai"
 
@@ -52,5 +54,7 @@ REGISTRATION = Registration(
     ),
     variables=("VAST_URL",),
     gpu_names=lambda: data.load("vast_gpus")["names"],
-    has_volumes=False,
+    capabilities=Capabilities(
+        has_volumes=False, needs_certificate=True, hides_doubtful_offers=True
+    ),
 )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Mapping
 
-from ...plumbing import transport
-from ...plumbing.clock import Clock, Timeouts
+from ...system import transport
+from ...system.clock import Clock, Timeouts
+from ...system.trace import passing_over
 from ..api import Answer, Api, seconds_in
 from ..errors import RefusedError
 from ..rate_limit import RateLimit
@@ -26,7 +26,7 @@ class VastApi(Api):
     def download_log(self, url: str) -> str:
         """Fetch a log once it has been put there. That host must not see the key."""
         for _ in range(_LOG_TRIES):
-            with contextlib.suppress(transport.NoAnswerError):
+            with passing_over(transport.NoAnswerError):
                 response = transport.request("GET", url, timeout=5)
                 if response.status == 200:
                     return response.data.decode(errors="replace")

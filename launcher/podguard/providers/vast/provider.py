@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from dataclasses import replace
 from typing import Any
 
 from podguard_entrypoint import own_pod
-from podguard_entrypoint.agent.protocol import PORT
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.protocol.wire import PORT
 
+from ...model.offer import Offer, Terms
+from ...system.trace import passing_over
 from .. import errors
 from ..api import Answer
-from ..base import Hints, Offer, Pod, PodRequest, PodState, Provider, Terms
+from ..provider import Hints, Pod, PodRequest, PodState, Provider
 from ..rate_limit import Priority
 from .api import VastApi
 from .offers import names_for, offers_in, search_body
@@ -28,8 +29,6 @@ class Vast(Provider):
     """Every path ends in a slash: without one, the service redirects and does nothing."""
 
     title = "Vast.ai"
-    needs_certificate = True
-    hides_doubtful_offers = True
     own_tags = ("@vastai-automatic-tag",)
 
     def __init__(self, api: VastApi) -> None:
@@ -133,13 +132,13 @@ class Vast(Provider):
         return True
 
     def balance(self) -> float | None:
-        with contextlib.suppress(errors.ProviderError, KeyError, TypeError, ValueError):
+        with passing_over(errors.ProviderError, KeyError, TypeError, ValueError):
             answer = self._api.call("GET", "/api/v0/users/current/", priority=Priority.POLL)
             return float(answer.body["credit"])
         return None
 
-    def ways_to_end(self) -> own_pod.Ways:
-        return own_pod.vast_ways(self._api.url, "${CONTAINER_ID}")
+    def self_termination(self) -> own_pod.SelfTermination:
+        return own_pod.on_vast(self._api.url, "${CONTAINER_ID}")
 
     def pod_env(self) -> dict[str, str]:
         return {"VAST_URL": self._api.url}

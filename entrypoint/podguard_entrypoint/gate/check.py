@@ -1,0 +1,237 @@
+"""The gate: probe the machine and the software, judge them, then prove the verdict with kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Iterator, Literal, NamedTuple
+
+from .. import durations, own_pod
+from .facts import Build, Gpu, Host, Rental, Survey
+from .probes import amd, resources
+from .probes import command as commands
+from .probes.host import HostProbe, ProbeError
+from .probes.software import SoftwareProbe
+from .report import Finding, Report, conclude, report_of_crash, softened
+from .rules.advice import with_advice
+from .rules.architecture import cpu_only
+from .rules.compatibility import judge_build
+from .rules.fit import Loader, Machine
+from .rules.health import judge_host, judge_limits
+from .tables import gpus, packages
+
+_STEP_TIMEOUT = 240.0
+_UNSURE = "It is not certain that the command uses this Python; name the right one with --python."
+
+
+class Options(NamedTuple):
+    command: tuple[str, ...] = ()
+    python: str | None = None
+    kernels: Literal["none", "driver", "all"] = "all"
+    require: tuple[str, ...] = ()
+    smoke: str | None = None
+    strict: bool = False
+    rental: Rental | None = None
+    """By default, what the provider's variables say."""
+    usual_python: str | None = None
+    """The Python to check if neither `python` nor the command names one."""
+    timed: bool = False
+    """Whether to measure the GPUs' speed too."""
+
+
+def run_gate(options: Options) -> Report:
+    """Check this machine. Slow steps are left out once a quick one has failed."""
+    deadline = durations.from_env("PODGUARD_STEP_TIMEOUT", _STEP_TIMEOUT)
+    options = options._replace(rental=options.rental or own_pod.rental(os.environ))
+    command = commands.understand(options.command)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(_with_variables(command.variables))
+        probe = cleanup.enter_context(contextlib.closing(HostProbe(deadline / 4)))
+        software = _read_software(command, options)
+        try:
+            host = probe.result()
+        except ProbeError as error:
+            return report_of_crash(str(error))
+        if not host.gpus and software.build.rocm and amd.is_out_of_sight():
+            message = "AMD GPUs cannot be examined on Windows or under WSL."
+            return _conclude([Finding("gpu", "skipped", message)], software, host, options)
+        findings = list(judge_host(host, options.rental, os.environ))
+        findings += judge_limits(host.gpus if options.rental else ())
+        host = _without_spare_cards(host, software, options, findings)
+        quick_findings = _judge_software(software, host)
+        if _has_failure(findings + quick_findings):
+            findings += quick_findings
+        else:
+            findings += _run_slow_checks(software, host, options, deadline, cleanup)
+        return _conclude(findings, software, host, options)
+
+
+def check_expected(options: Options, names: str) -> Report:
+    """Judge this machine's software against GPUs that it does not have."""
+    models = [gpus.resolve(name) for name in names.split(",") if name.strip()]
+    software = _read_software(commands.understand(options.command), options)
+    software.scan_extensions()
+    host = Host(tuple(Gpu(model.name, model.arch) for model in models))
+    findings = [*_judge_software(software, host), *_judge_links(software, host).values()]
+    return _conclude(findings, software, host, options)
+
+
+def _read_software(command: commands.Command, options: Options) -> SoftwareProbe:
+    python = options.python
+    if not (python or command.python or command.may_switch):
+        python = options.usual_python
+    return SoftwareProbe(command, python, options.require)
+
+
+def _conclude(
+    findings: list[Finding], software: SoftwareProbe, host: Host, options: Options
+) -> Report:
+    if host.gpus or host.driver.cuda:
+        doubted = host.gpus if _has_failure(findings) and host.gpus[1:] else ()
+        unfit = [gpu for gpu in doubted if not _fits(software, host, gpu)]
+        suspects = unfit or host.gpus or [Gpu("", "")]
+        machine = Machine(suspects[-1], host.driver)
+        findings = with_advice(findings, software.build, machine, software.needs)
+    survey = Survey(host.gpus, host.driver, software.build, resources.memory(), resources.cpus())
+    return conclude(findings, strict=options.strict)._replace(survey=survey)
+
+
+def _run_slow_checks(
+    software: SoftwareProbe,
+    host: Host,
+    options: Options,
+    deadline: float,
+    cleanup: contextlib.ExitStack,
+) -> list[Finding]:
+    """Scan the extensions and the workspace while torch loads, then judge the kernels."""
+    from .kernels.runner import SmokeTest, run_user_command
+
+    build, needs, count = software.build, software.needs, len(host.gpus)
+    torch_fits = build.torch and needs.torch and not _has_failure(_judge_builds(software, host))
+    test = None
+    if options.kernels == "all" and build.python and torch_fits:
+        test = SmokeTest.through_torch(build.python, count, needs, deadline, timed=options.timed)
+    elif options.kernels != "none" and host.driver.cuda:
+        test = SmokeTest.through_driver(count, deadline)
+    if test:
+        cleanup.callback(test.close)
+
+    from .probes.workspace import read_workspace
+    from .rules.smoke import judge_smoke
+    from .rules.workspace import judge_workspace
+
+    software.scan_extensions()
+    findings = _judge_software(software, host)
+    workspace = read_workspace(os.environ)
+    findings += judge_workspace(workspace, needs, count, rented=bool(options.rental))
+    links = _judge_links(software, host)
+    if _has_failure(findings):
+        return [*findings, *links.values()]
+    if test is None:
+        reason = "on request" if options.kernels == "none" else "as AMD GPUs need torch for it"
+        findings.append(Finding("smoke", "skipped", f"No kernel was run, {reason}."))
+    for finding in judge_smoke(test.outcomes() if test else (), needs):
+        findings.append(_softened_if_unsure(software, finding))
+    if options.kernels == "all" and not _has_failure(findings):
+        findings += _try_packages(software, links, deadline)
+    else:
+        findings += links.values()
+    if options.smoke and not _has_failure(findings):
+        findings += judge_smoke([run_user_command(options.smoke, build.python, deadline)], needs)
+    return findings
+
+
+def _try_packages(
+    software: SoftwareProbe, links: dict[str, Finding], deadline: float
+) -> list[Finding]:
+    """Import the job's GPU packages and compute with them, which settles doubts about links."""
+    from .kernels.runner import SmokeTest
+    from .rules import trials
+
+    build, needs = software.build, software.needs
+    steps = trials.steps_for(build, needs, software.imports_with_gpu_code())
+    if not (steps and build.python):
+        return list(links.values())
+    with contextlib.closing(SmokeTest.through_packages(build.python, steps, deadline)) as test:
+        found = list(trials.judge_trials(test.outcomes(), build, needs))
+    found = [_softened_if_unsure(software, each) for each in found]
+    return [*trials.overrule(links, found), *found]
+
+
+def _judge_links(software: SoftwareProbe, host: Host) -> dict[str, Finding]:
+    from .rules import links
+
+    build, arch = software.build, host.gpus[0].arch if host.gpus else ""
+    wanted = links.to_examine(build, arch, software.needs)
+    found = links.judge_links(software.unresolved(wanted), [lib for lib, _ in wanted], build, arch)
+    return {name: _softened_if_unsure(software, finding) for name, finding in found}
+
+
+def _without_spare_cards(
+    host: Host, software: SoftwareProbe, options: Options, findings: list[Finding]
+) -> Host:
+    """Drop the GPUs from the first that cannot run the build, and add a warning to `findings`.
+
+    One's own machine may also have an integrated or display GPU, which jobs leave alone.
+    """
+    fits = [_fits(software, host, gpu) for gpu in host.gpus]
+    if options.rental or all(fits) or not fits[0]:
+        return host
+    count = fits.index(False)
+    message = f"The {host.gpus[count]} cannot run this build, so only GPUs before it were checked."
+    fix = "Hide it with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
+    findings.append(Finding("gpu", "warn", message, fix, "gpu"))
+    return host._replace(gpus=host.gpus[:count])
+
+
+def _fits(software: SoftwareProbe, host: Host, gpu: Gpu) -> bool:
+    return not _has_failure(_judge_builds(software, host._replace(gpus=(gpu,))))
+
+
+def _judge_software(software: SoftwareProbe, host: Host) -> list[Finding]:
+    build = software.build
+    findings = [_not_installed(name, build, sure) for name, sure in software.missing.items()]
+    findings += _judge_builds(software, host)
+    if not host.gpus and build.cpu_only and software.needs.torch:
+        findings.append(cpu_only(build))
+    if host.gpus and not build.torch and not findings:
+        where = build.python or "this machine"
+        findings.append(Finding("architecture", "skipped", f"There is no PyTorch in {where}."))
+    return [_softened_if_unsure(software, finding) for finding in findings]
+
+
+def _judge_builds(software: SoftwareProbe, host: Host) -> list[Finding]:
+    machines = (Machine(gpu, host.driver, Loader.from_env(os.environ)) for gpu in host.gpus)
+    return [f for m in machines for f in judge_build(software.build, m, software.needs, os.environ)]
+
+
+def _softened_if_unsure(software: SoftwareProbe, finding: Finding) -> Finding:
+    """Turn a failure of the software into a warning if the command may use another Python."""
+    is_sure = finding.status != "fail" or finding.blame == "host" or software.certain
+    return finding if is_sure else softened(finding, _UNSURE)
+
+
+@contextlib.contextmanager
+def _with_variables(assignments: tuple[str, ...]) -> Iterator[None]:
+    """See the machine as a command does that sets variables in front of itself."""
+    wanted = dict(word.partition("=")[::2] for word in assignments)
+    before = {name: os.environ[name] for name in wanted.keys() & os.environ.keys()}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _not_installed(name: str, build: Build, is_sure: bool) -> Finding:
+    message = f"The job needs {name}, but {build.python or 'this machine'} does not have it."
+    what = packages.named(name).gpu_build or "it"
+    fix = f"Install {what}, or name the Python that has it with --python."
+    finding = Finding("package", "fail", message, fix, "image")
+    return finding if is_sure else softened(finding, "It may not reach that import.")
+
+
+def _has_failure(findings: list[Finding]) -> bool:
+    return any(finding.status == "fail" for finding in findings)

@@ -1,0 +1,155 @@
+"""Waits for the first answer of a new pod's agent, and asks the provider why there is none."""
+
+from __future__ import annotations
+
+from podguard_entrypoint import durations
+
+from ...model.lease import LeaseState
+from ...pods import acquisition
+from ...pods.channel import UnreachableError
+from ...providers import boot_errors
+from ...providers.errors import ProviderError
+from ...providers.provider import Pod, PodState
+from ...system.safeguards import safeguard
+from ...system.trace import passing_over
+from .. import events, late_pods, shares
+from ..context import AttemptContext, RunContext
+
+_WAITING = (LeaseState.QUEUED, LeaseState.BOOTING)
+_RESTART_LOOP = 4
+
+
+def wait_for_a_pod(context: RunContext) -> None:
+    """Watch all of the run's new pods until one answers or fails. The first to answer is used."""
+    clock, began = context.clock, context.clock.awake()
+    waiting = [each for each in context.run.open_attempts if each.phase in _WAITING]
+    watches = [_BootWatch(context.of(attempt)) for attempt in waiting]
+    while True:
+        for watch in watches:
+            if watch.has_answered():
+                for other in (other for other in watches if other is not watch):
+                    other.context.report(events.NotNeeded())
+                watch.context.report(events.AgentAnswered())
+                return
+        shares.renew(context)
+        for watch in watches:
+            if event := watch.look():
+                watch.context.report(event)
+                return
+        if any(watch.channel.agent_is_starting for watch in watches):
+            clock.sleep(0.05)
+        else:
+            late_pods.delete_any(context)
+            clock.sleep(min(0.1 + (clock.awake() - began) / 50, 1))
+
+
+class _BootWatch:
+    def __init__(self, context: AttemptContext) -> None:
+        self.context = context
+        self.channel = context.channel()
+        self._pod = context.pod
+        self._pause = context.timeouts.retry / 2
+        self._next_look = context.clock.awake() + (self._pause * 3 if context.lease.address else 0)
+        self._up_since: float | None = None
+        self._was_up = False
+        self._starts = 0
+        self._begin()
+
+    def has_answered(self) -> bool:
+        if self._is_queued:
+            return False
+        with passing_over(UnreachableError):
+            self.channel.status()
+            with passing_over(ProviderError):
+                if not self._pod.lease.seen:  # only then can a later 404 be believed
+                    self._pod.look()
+            return True
+        return False
+
+    def look(self) -> events.Event | None:
+        """Return what ends the wait for this pod, if anything does."""
+        context = self.context
+        if reason := context.limit_reached():
+            return events.LimitReached(reason)
+        if self.channel.agent_is_starting:
+            return None
+        if context.clock.awake() >= self._next_look:
+            with passing_over(ProviderError):
+                if event := self._ask_provider():
+                    return event
+            if not self._pod.provider.capabilities.answers_at_once:
+                self._pause = min(self._pause * 1.5, context.timeouts.provider_poll)
+            self._next_look = context.clock.awake() + self._pause
+        if not self._is_overdue():
+            return None
+        if self._is_queued:
+            return events.QueuedTooLong(self._limit)
+        limit = durations.show(self._limit)
+        return events.HostFailed(
+            f"The pod did not start in {limit}, the limit that --boot-timeout sets."
+        )
+
+    @property
+    def _is_queued(self) -> bool:
+        return self._pod.lease.state is LeaseState.QUEUED
+
+    def _begin(self) -> None:
+        """Begin to wait in the queue, or for the boot. Setting the clock then changes nothing."""
+        context, lease = self.context, self._pod.lease
+        context.doing("Waiting in the queue" if self._is_queued else "Starting the container")
+        in_the_queue = context.request.wait or context.timeouts.queue
+        self._limit = in_the_queue if self._is_queued else context.request.boot_timeout
+        since = max([lease.answered, *(charge.since for charge in lease.bill)])
+        self._deadline = context.clock.awake() + self._limit - max(0, context.clock.now() - since)
+
+    @safeguard("boot deadline")
+    def _is_overdue(self) -> bool:
+        return self.context.clock.awake() >= self._deadline
+
+    def _ask_provider(self) -> events.Event | None:
+        known_address, pod = self._pod.lease.address, self._pod.look()
+        if pod is None:
+            return events.PodGone() if self._pod.absence_is_certain() else None
+        if pod.state is PodState.QUEUED:
+            self.context.doing("Waiting in the queue", pod.message)
+            return None
+        if self._is_queued:
+            acquisition.leave_queue(self._pod)
+            self._begin()
+        is_new_address = pod.address not in (None, known_address)
+        # Not every provider logs restarts, but the state or the port shows them.
+        is_up = pod.state is PodState.RUNNING
+        if is_up and (is_new_address or not self._was_up):
+            self._starts += 1
+        self._was_up = is_up
+        if is_new_address and self._starts < _RESTART_LOOP:
+            return None  # the agent may well answer there
+        return self._in_the_log(pod) or self._in_the_state(pod)
+
+    def _in_the_log(self, pod: Pod) -> events.Event | None:
+        context, log = self.context, pod.message
+        with passing_over(ProviderError):
+            log += "\n" + self._pod.logs()
+        if last_line := log.strip().rpartition("\n")[2]:
+            context.doing("Starting the container", last_line[:80])
+        if not (error := boot_errors.find(log)):
+            return None
+        finding = error.judge(
+            is_public=context.plan.software.is_public and not context.plan.terms.registry_auth,
+            is_repeated=context.failed_before(error.id),
+        )
+        return events.Rejected((finding,), finding.blame, error.id, error.needed_cuda)
+
+    def _in_the_state(self, pod: Pod) -> events.Event | None:
+        now = self.context.clock.awake()
+        if pod.state is PodState.STOPPED:
+            return events.PodFoundStopped()
+        if pod.state.is_broken:
+            return events.HostFailed(f"The pod is {pod.state}, and its container never answered.")
+        if self._starts >= _RESTART_LOOP:
+            return events.HostFailed("The container keeps restarting.")
+        if pod.state is PodState.RUNNING:
+            self._up_since = self._up_since or now
+            if now - self._up_since >= self.context.timeouts.port:
+                return events.HostFailed("The container runs, but its port never answers.")
+        return None
