@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
 
+from podguard_entrypoint import __version__
 from podguard_entrypoint.errors import PodguardError, UsageError
 
 from ..job import listing, paths
@@ -99,6 +101,8 @@ def commit(quote: Quote, store: Store, run_id: str | None = None) -> Run | Batch
             ) from None
         raise
     trace.keep_in(run.log_path)
+    command, names = shlex.join(plan.task.command), sorted(plan.task.env)
+    trace.note("stored", version=__version__, command=command, variables=names)
     return batch or run
 
 

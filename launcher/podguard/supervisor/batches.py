@@ -45,6 +45,8 @@ class BatchProgress:
         if run.id in self._unfinished:
             self._queue.note_end(run)
             self._unfinished.remove(run.id)
+            outcome = run.conclusion and run.conclusion.outcome
+            trace.note("job-ended", job=run.id, outcome=outcome, log=run.log_path)
 
     def start_jobs(self) -> int:
         """Store a run for each job that can start. Return how many more spare pods are wanted."""

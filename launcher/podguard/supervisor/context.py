@@ -8,6 +8,7 @@ from pathlib import Path
 
 from podguard_entrypoint.gate.report import Finding
 
+from ..model import secrets
 from ..model.attempt import Attempt, Reason
 from ..model.lease import Lease
 from ..model.notice import Level, Notice
@@ -113,6 +114,7 @@ class RunContext:
     ) -> None:
         """Tell whoever watches."""
         run, findings = self.run, tuple(findings)
+        text = secrets.masked(text, run.plan.task.secrets)
         trace.note(event, text=text, findings=[finding.to_json() for finding in findings])
         printing = [each for each in run.attempts if run.output_path(each).exists()]
         place = (

@@ -77,7 +77,7 @@ def _at_limit(run: Run, now: float) -> Conclusion | None:
         message = f"The job was outbid {interruptions} times; see --on-demand-after."
         return Conclusion.of(Outcome.NO_POD, message)
     if run.attempts_used >= request.max_attempts:
-        message = f"All {request.max_attempts} attempts that --max-attempts allows are used up."
+        message = f"No attempt is left under --max-attempts {request.max_attempts}."
         return Conclusion.of(Outcome.NO_POD, f"{message} The last: {run.rented[-1].message}")
     return None
 

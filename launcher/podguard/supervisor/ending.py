@@ -123,7 +123,9 @@ def _conclude(context: RunContext, conclusion: Conclusion, state: RunState) -> N
     is_ours = run.last_attempt and run.last_attempt.reason is Reason.DEFECT
     if is_ours or conclusion.outcome is Outcome.ERROR:
         run.conclusion = conclusion.adding(f"The details are in {run.log_path}.")
-    trace.note(state, outcome=conclusion.outcome, text=conclusion.message)
+    trace.note(
+        state, outcome=conclusion.outcome, exit_code=conclusion.exit_code, text=conclusion.message
+    )
     if state is RunState.ENDED:
         in_the_bucket.finish(context)
         run.plan = run.plan.without_secrets()

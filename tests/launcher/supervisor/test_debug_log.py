@@ -10,6 +10,7 @@ from podguard.providers.sim.scenario import Fault
 from podguard.providers.sim.world import ACCOUNT_KEY
 from podguard.supervisor.phases import boot
 from podguard.system import trace
+from podguard_entrypoint import __version__
 from tests.support import write
 from tests.support.rentals import podguard, run_job, supervise_here
 
@@ -33,6 +34,17 @@ def test_it_has_each_call_to_the_provider_from_the_plan_on_and_no_secret(cloud, 
     (pod,) = simulator.world.pods.values()
     settings = [value for name, value in pod.env.items() if name.endswith(("SECRET", "TLS0"))]
     assert [each for each in (ACCOUNT_KEY, SECRET, pod.key, *settings) if each in text] == []
+
+
+def test_a_batchs_log_says_what_ran_and_leads_to_the_log_of_each_job(cloud):
+    cloud()
+    done = run_job("raise SystemExit(3)", "--each", "n=1", "--env", "A=b", "--", "{n}")
+    notes = {note["event"]: note for note in notes_in(Store().batch(done.report["id"]).log_path)}
+    assert notes["stored"]["version"] == __version__
+    assert notes["stored"]["command"].endswith("job.py 1")
+    assert "A" in notes["stored"]["variables"]
+    of_the_job = notes_in(notes["job-ended"]["log"])
+    assert [note["exit_code"] for note in of_the_job if note["event"] == "ended"] == [3]
 
 
 def test_an_error_of_ours_names_the_log_which_has_its_traceback(cloud, monkeypatch):

@@ -195,6 +195,16 @@ def test_what_the_last_job_fetched_stays_only_if_it_is_declared_a_cache(cloud, o
     assert shell(script.format("new"), *options).stdout == found
 
 
+def test_a_secret_of_the_command_is_masked_in_a_files_name_too(cloud):
+    cloud()
+    secret = "tok-0123456789"
+    options = ("--env", f"MY_TOKEN={secret}")
+    shell(f"echo > out-{secret}", *KEEP, *options)
+    errors = shell(f"echo > out-{secret}", *options).stderr
+    assert "had left: out-<secret MY_TOKEN>" in errors
+    assert secret not in errors
+
+
 def test_what_was_cleared_is_said_and_a_large_thing_names_the_option(cloud):
     cloud()
     shell("mkdir data; truncate -s 200M data/set; echo > result", *KEEP, "--collect", "result")

@@ -9,9 +9,8 @@ from __future__ import annotations
 import glob
 import os
 import sys
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Callable
 
 from . import settings
 from .limits import NotSimulatedError

@@ -14,7 +14,7 @@ _LAST_KERNEL, _GPU_MEMORY, _GPU_OWNER, _RECEIVED, _SENT = range(5)
 _BUSY_FOR = 1.0
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _gauges() -> memoryview[float]:
     with contextlib.suppress(KeyError, OSError), open(settings()["gauges"], "r+b") as file:
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("d")

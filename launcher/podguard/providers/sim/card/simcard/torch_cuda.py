@@ -6,8 +6,7 @@ import collections
 import sys
 import time
 import types
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Callable
 
 from .limits import NotSimulatedError
 
