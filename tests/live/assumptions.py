@@ -91,7 +91,7 @@ def the_pods_key_can_delete_it_after_which_it_is_absent(pod):
 def the_charge_is_close_to_our_estimate(pod):
     """Charges lag behind use, so this asks until they have caught up."""
     lease, charges = pod.attempt.lease, []
-    estimate = lease.cost(time.time())
+    estimate = pod.attempt.cost(time.time())
 
     def has_caught_up():
         charges.append(billing.charge_for(pod.provider, pod.id, lease.began))

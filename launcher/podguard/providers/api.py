@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+import random
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
-
-import tenacity
 
 from ..system import trace, transport
 from ..system.clock import Clock, Timeouts
@@ -65,15 +65,15 @@ class Api(ABC):
     ) -> Answer:
         """Make a call that is safe to repeat. A poll is not repeated: the next one will do."""
         path += f"?{urlencode(query)}" if query else ""
-        retrying = self._retrying(OutageError, 1 if priority is Priority.POLL else _TRIES)
-        return retrying(self._safe_call, method, path, body, priority)
+        call = partial(self._safe_call, method, path, body, priority)
+        return self._retry(call, OutageError, 1 if priority is Priority.POLL else _TRIES)
 
     @safeguard("a create is not repeated")
     def create(self, method: str, path: str, body: Mapping[str, Any]) -> Answer:
         """Make the call that rents a pod. It is repeated only if it certainly had no effect."""
+        send = partial(self._send, method, path, body, Priority.NORMAL, _CREATE_TIMEOUT)
         try:
-            retrying = self._retrying(RateLimitedError, _RATE_LIMITED_TRIES)
-            answer = retrying(self._send, method, path, body, Priority.NORMAL, _CREATE_TIMEOUT)
+            answer = self._retry(send, RateLimitedError, _RATE_LIMITED_TRIES)
         except transport.NoAnswerError as error:
             kind = UnclearCreateError if error.sent else OutageError
             raise kind(f"{self.title} did not answer: {error}") from None
@@ -143,24 +143,19 @@ class Api(ABC):
             body, text = {}, re.sub(r"<[^>]*>", " ", text)
         return Answer(status, body, " ".join(text.replace(self._key, "[key]").split())[:300])
 
-    def _retrying(self, errors: type[Exception], tries: int) -> tenacity.Retrying:
-        pause = self.timeouts.retry
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(errors),
-            stop=tenacity.stop_after_attempt(tries),
-            wait=tenacity.wait_random_exponential(multiplier=pause / 2, max=8 * pause),
-            sleep=self.clock.sleep,
-            before_sleep=_note_retry,
-            reraise=True,
-        )
+    def _retry(self, call: Callable[[], Answer], errors: type[Exception], tries: int) -> Answer:
+        """The pauses are random, so that an account's runs do not all come back at once."""
+        for number in range(tries - 1):
+            try:
+                return call()
+            except errors as error:
+                trace.note("retried", error=repr(error))
+            self.clock.sleep(random.uniform(0, self.timeouts.retry * min(2**number / 2, 8)))
+        return call()
 
 
 def seconds_in(header: str | None, default: float) -> float:
     return float(header) if header and header.strip().isdigit() else default
-
-
-def _note_retry(state: tenacity.RetryCallState) -> None:
-    trace.note("retried", error=repr(state.outcome and state.outcome.exception()))
 
 
 def _outline(value: Any) -> Any:

@@ -16,7 +16,7 @@ from podguard.planning.buckets import refuse_out_of_reach
 from podguard.providers.sim.scenario import GpuSpec, HostSpec, Volume
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.files import inputs
-from podguard_entrypoint.files.access import BucketError, Object
+from podguard_entrypoint.files.access import Access, BucketError, Object
 from podguard_entrypoint.files.s3 import S3Client
 from podguard_entrypoint.protocol.buckets import InputSource
 from tests.support import buckets, eventually, parts, run, write
@@ -251,7 +251,7 @@ def test_what_cannot_work_gets_one_line_and_nothing_is_rented(cloud, bucket, opt
 
 
 def test_a_store_on_this_machine_is_refused_for_pods_elsewhere(bucket):
-    keys = BucketKeys({"endpoint": bucket.gateway.url})
+    keys = BucketKeys(Access(endpoint=bucket.gateway.url))
     with pytest.raises(UsageError, match="no pod can reach it"):
         refuse_out_of_reach(keys, [Endpoint("runpod", "https://api.example.invalid")])
 
@@ -314,7 +314,7 @@ def test_a_profiles_services_and_addressing_style_hold(more, endpoint):
     services = "[services own]\ns3 =\n  endpoint_url = https://s3.invalid\n"
     write({"config": profile + services}, Path.home() / ".aws")
     found = find().access
-    assert (found["endpoint"], found["addressing_style"]) == (endpoint, "path")
+    assert (found.endpoint, found.addressing_style) == (endpoint, "path")
 
 
 def test_the_settings_file_takes_names_with_dots_and_a_flag_says_what_it_replaces(cloud, bucket):
@@ -353,9 +353,9 @@ def test_a_python_that_is_too_old_for_it_gets_the_library_from_pip(bucket, index
 def _round_trip(python, folder, bucket):
     source = f"""\
 import sys; sys.path.insert(0, {str(folder)!r})
-from podguard_entrypoint.files import answers, local, s3
+from podguard_entrypoint.files import access, local, s3
 keys = {buckets.KEY!r}, {buckets.SECRET!r}
-store = s3.S3Client(answers.Access(*keys, endpoint={bucket.gateway.url!r}), 30)
+store = s3.S3Client(access.Access(*keys, endpoint={bucket.gateway.url!r}), 30)
 open("up", "wb").write(b"1".ljust(20_000_000))
 assert list(store.upload([(local.entry_at("up", ""), "{bucket.url}/a")], bool)) == [None]
 list(store.download([(store.find("{bucket.url}/a"), "down")], bool))

@@ -36,7 +36,8 @@ RESUMES = """if 1:
         with open("state/step", "w") as file: file.write("1")
         while not glob.glob(os.environ["AT_HOME"] + "/*/state/step"): time.sleep(0.05)
         with open("state/step", "w") as file:
-            file.write("half"); file.flush(); time.sleep(1.5); print("doomed"); time.sleep(600)"""
+            file.write("half"); file.flush(); time.sleep(1.5)
+            os.write(1, b"doomed\\n"); time.sleep(600)"""
 
 
 @pytest.mark.parametrize("fault", ["unknown-error", "wrong-results", "missing-gpu", "restart-loop"])
