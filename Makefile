@@ -22,9 +22,10 @@ test-slow: $(READY)  # failures from end to end, and what needs the real parts
 test-projects: $(READY) parts  # other people's kinds of project, with real packages and a real model
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m project
 
-test-pythons: parts  # the entrypoint, on the oldest and the newest Python
-	$(TEST_PARTS)/python-oldest/bin/python -m pytest -q -p no:cacheprovider -m "not heavy" tests/entrypoint
-	$(TEST_PARTS)/python-newest/bin/python -m pytest -q -p no:cacheprovider -m "not heavy" tests/entrypoint
+test-pythons: test-python-oldest test-python-newest  # the entrypoint's tests
+
+test-python-%: parts
+	$(TEST_PARTS)/python-$*/bin/python -m pytest -q -p no:cacheprovider -m "not heavy" tests/entrypoint
 
 test-gpu:  # installs nothing: PYTHON needs pytest and a torch for this GPU
 	TEST_NEEDS_GPU=1 $(PYTHON) -m pytest -q -s -p no:cacheprovider tests/gpu

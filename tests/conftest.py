@@ -1,3 +1,4 @@
+import itertools
 import os
 import runpy
 import signal
@@ -31,6 +32,22 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(GUARD), str(ROOT / "entrypoint")]))
     monkeypatch.chdir(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from tests.support import buckets  # which the Pythons of `make test-pythons` cannot import
+
+    with buckets.s3_server() as port:
+        yield port
+
+
+def pytest_collection_modifyitems(config, items):
+    """Spread each file's tests over a parallel run, so that some compute while others wait."""
+    if hasattr(config, "workerinput"):
+        files = (list(tests) for _, tests in itertools.groupby(items, lambda item: item.path))
+        places = {test: n / len(tests) for tests in files for n, test in enumerate(tests)}
+        items.sort(key=places.get)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -107,12 +107,6 @@ def two_clouds(cloud, monkeypatch):
     return start
 
 
-@pytest.fixture(scope="session")
-def s3():
-    with buckets.s3_server() as port:
-        yield port
-
-
 @pytest.fixture
 def bucket(s3, monkeypatch):
     """An empty folder in a real bucket, which podguard reaches through its `gateway`."""

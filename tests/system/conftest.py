@@ -1,3 +1,3 @@
-from tests.support.fixtures import bucket, cloud, index, s3, serve, webhook
+from tests.support.fixtures import bucket, cloud, index, serve, webhook
 
-__all__ = ["bucket", "cloud", "index", "s3", "serve", "webhook"]
+__all__ = ["bucket", "cloud", "index", "serve", "webhook"]

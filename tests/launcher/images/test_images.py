@@ -20,6 +20,7 @@ from tests.support.machines import torch_files
 from tests.support.registries import LOGIN, Registry, digest, layer, wheel_as_layer
 from tests.support.rentals import podguard_json
 
+pytestmark = pytest.mark.xdist_group("registry")
 OLD, NEW = torch_files(), torch_files("2.9.1+cu128", "sm_90 sm_120")
 
 
