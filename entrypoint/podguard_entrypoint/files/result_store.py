@@ -166,7 +166,7 @@ class ResultStore(Generic[T]):
         have = self.tree.list() if before else {}
         lost = {
             entry.name: entry
-            for manifest in reversed(before)  # so that a whole copy's file wins
+            for manifest in _in_force(before)  # so a whole copy's file wins
             for entry in manifest.entries
             if entry.place and _is_there(entry, have)
             if not entry.version.startswith(listing.origin)
@@ -220,13 +220,18 @@ class ResultStore(Generic[T]):
 
     def _prune(self, manifests: list[Manifest]) -> None:
         """Delete what only older copies need, but nothing of a later attempt."""
-        newest, best = manifests[-1], max(manifests, key=lambda manifest: manifest.rank)
-        needed = {_name_of(newest), _name_of(best)}
-        needed.update(entry.path for manifest in (newest, best) for entry in manifest.entries)
+        newest, kept = manifests[-1], _in_force(manifests)
+        needed = {_name_of(manifest) for manifest in kept}
+        needed.update(entry.path for manifest in kept for entry in manifest.entries)
         have = self.tree.list()
         for pattern in (_MANIFEST, _STORED):  # a manifest must not outlast its files
             found = filter(None, map(pattern.fullmatch, have.keys() - needed))
             self.tree.remove([each[0] for each in found if int(each[1]) <= newest.number[0]])
+
+
+def _in_force(manifests: list[Manifest]) -> list[Manifest]:
+    """Return the newest copy, and then the best one. A lost pod may have left others undeleted."""
+    return [manifests[-1], max(manifests, key=lambda manifest: manifest.rank)] if manifests else []
 
 
 def _with_what_stands(

@@ -226,6 +226,22 @@ def test_a_late_or_given_up_writer_cannot_spoil_a_newer_checkpoint(bucket):
     assert len(bucket.names("id")) == 3
 
 
+def test_what_a_lost_pod_had_yet_to_delete_is_not_kept_as_its_work(bucket):
+    client = s3.S3Client(Access(buckets.KEY, buckets.SECRET, endpoint=bucket.gateway.url), 30)
+    write({"file": "x"})
+
+    def copy(name, attempt, moment):
+        entry = entry_at("file", name)._replace(version=f"1:{name}", place=f"job:{name}")
+        folder = ResultStore(BucketTree(client, f"{bucket.url}/id", f"journal-{attempt}"))
+        return folder.update(Listing([entry], moment, f"{attempt}:"), attempt, is_last=attempt == 2)
+
+    copy("old", 1, 1)
+    first = {name: bucket.read(name) for name in bucket.names() if ".podguard/" in name}
+    copy("new", 1, 2)
+    bucket.write(first)  # as if the pod was lost just before it deleted these
+    assert (copy("new", 2, 3).set_aside, bucket.results("id")) == (False, {"new": b"x"})
+
+
 @pytest.mark.parametrize("ending", ["time.sleep(600)", ""])
 def test_resume_takes_the_checkpoint_from_the_bucket(cloud, bucket, ending):
     cloud()
