@@ -5,6 +5,8 @@ A request gives a group of one run, or of a batch's jobs. Each is driven by a th
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from podguard_entrypoint.gate.rules.fatal_error import MACHINE_BLAMES
 
 from ..model.attempt import Attempt, Reason
@@ -79,6 +81,13 @@ class Group:
 
     def spare_for(self, run: Run) -> list[str]:
         return self.spare if can_take_a_pod(run) else []
+
+    def to_try_for(self, run: Run) -> Iterator[str]:
+        """Yield each spare pod once, also one that comes free while other jobs take the rest."""
+        tried: set[str] = set()
+        while untried := [keeper for keeper in self.spare_for(run) if keeper not in tried]:
+            tried.add(untried[0])
+            yield untried[0]
 
 
 def can_take_a_pod(run: Run) -> bool:

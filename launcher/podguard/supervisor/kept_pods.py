@@ -38,7 +38,7 @@ def take(context: RunContext) -> bool:
         context.say_once(
             "not-taken", f"The pod that run {planned} kept is not taken, since {why_not}."
         )
-    return any(_take_from(context, keeper) is None for keeper in context.group.spare_for(run))
+    return any(_take_from(context, keeper) is None for keeper in context.group.to_try_for(run))
 
 
 def enter(store: Store, run_id: str) -> Run:

@@ -156,6 +156,15 @@ def test_a_spare_pod_is_for_a_job_without_one_and_not_for_one_that_is_renting_or
     assert [group.spare_for(run) for run in (renting, new, ending)] == [[], ["keeper"], []]
 
 
+def test_a_job_tries_each_spare_pod_once_and_also_one_that_comes_free_meanwhile():
+    group, run = Group(), run_of()
+    group.spare = ["first", "taken meanwhile"]
+    keepers = group.to_try_for(run)
+    assert next(keepers) == "first"
+    group.spare = ["late", "first"]
+    assert list(keepers) == ["late"]
+
+
 def test_lines_of_two_jobs_do_not_mix_and_none_is_held_without_bounds():
     class Recording(list):
         def output(self, stream, data):
