@@ -17,6 +17,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from podguard.model.store import Store
+from podguard.pods.start_command import start_command
 from podguard.providers.sim import filesystem
 from podguard.providers.sim.scenario import GpuSpec, ImageSpec
 from tests.support import write
@@ -143,7 +144,7 @@ def own_processes(command, world):
             roles = {
                 "podguard run": folder.name == str(command),
                 "supervisor": "podguard.supervisor" in words and home in env,
-                "agent": "def hand_over" in words and str(world.root) in env,
+                "agent": start_command()[-1] in words and str(world.root) in env,
                 "transfer": "agent.buckets.library" in words and str(world.root) in env,
             }
             peak = int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) / 1024
