@@ -13,10 +13,11 @@ from .measuring import Cost, at_most
 PROGRAM = """\
 import json, os, subprocess, sys, time
 sys.path.insert(0, "/agent.pyz")
-from podguard_entrypoint.agent import baseline, protocol, snapshots, state
+from podguard_entrypoint.agent import baseline, snapshots, state
+from podguard_entrypoint.protocol.messages import PodSettings
 os.makedirs(folder := "/workspace/.podguard/run/attempt-1")
 pod = state.AgentState(folder, has_own_container=True)
-pod.update(plan=protocol.PodSettings(1, 1, 1))
+pod.update(settings=PodSettings(1, 1, 1))
 for n in range(1000):
     os.makedirs(f"{pod.job_folder}/src/{n // 50}", exist_ok=True)
     open(f"{pod.job_folder}/src/{n // 50}/{n}.py", "w").close()

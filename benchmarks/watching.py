@@ -19,26 +19,26 @@ LINE = 12_500_000  # 100 Mb/s
 WINDOW = 60
 GATE = """\
 import sys
-from podguard_entrypoint.gate import Options, run_gate
+from podguard_entrypoint.gate.check import Options, run_gate
 sys.exit(run_gate(Options(python=sys.argv[1], timed=sys.argv[2] == "timed")).exit_code)"""
 SAMPLER = """\
 import os, sys, time
-from podguard_entrypoint.agent import output, sampling, state
-from podguard_entrypoint.gate import Options, run_gate
-from podguard_entrypoint.probes import process_use
+from podguard_entrypoint.agent import output, state, usage
+from podguard_entrypoint.gate.check import Options, run_gate
+from podguard_entrypoint.gate.probes import processes
 job, window = int(sys.argv[1]), int(sys.argv[2])
 os.mkdir("../attempt")
 pod = state.AgentState("../attempt")
-pod.second_gate = run_gate(Options(kernels="none")).to_json()
+pod.second_gate = run_gate(Options(kernels="none"))
 log = output.Output("../attempt/output", pod.changed)
-sampling.Sampler(pod, log, process_use.Family(job, "no mark"), is_job=True)
+usage.Sampler(pod, log, processes.Family(job, "no mark"), is_job=True)
 def used():
-    children = [each for each in process_use.all_but() if each.parent == os.getpid()]
+    children = [each for each in processes.all_but() if each.parent == os.getpid()]
     return time.process_time() + sum(each.cpu_seconds for each in children)
 time.sleep(5)
 before = used()
 time.sleep(window)
-assert pod.usage["seconds"] > window and pod.usage["gpu_percent"] == 0 and pod.usage["ram"]
+assert pod.usage.seconds > window and pod.usage.gpu_percent == 0 and pod.usage.ram
 print(used() - before)"""
 
 
