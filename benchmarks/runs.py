@@ -162,7 +162,7 @@ def scaling():
     def files(count):
         write({f"data/{number}": "in" for number in range(count)})
         cost = timed(f"for n in range({count}): open(f'{{n}}.out', 'w').write('out')")
-        shutil.rmtree("data")
+        shutil.rmtree("data"), shutil.rmtree("outputs")
         return cost
 
     def past_runs(count):
