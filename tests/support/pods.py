@@ -58,6 +58,10 @@ class Pod(Channel):
     def copy_so_far(self):
         self.copies()._copy()
 
+    def end_the_job(self):
+        with self._turn:  # a request that was given up may still be under way
+            self.meanwhile = lambda: None
+
     def finish(self, any_size=False):
-        self.meanwhile = lambda: None
+        self.end_the_job()
         return self.copies().finish(silent, any_size=any_size)[0]

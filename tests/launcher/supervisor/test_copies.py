@@ -85,6 +85,7 @@ def test_what_comes_home_equals_the_pod_whatever_the_job_does_meanwhile(seed, mo
         with contextlib.suppress(UnreachableError):
             meddle()
             pod.copy_so_far()
+    pod.end_the_job()
     for link in [path for path in pod.job.parent.rglob("*") if path.is_symlink()]:
         if leads_above(link, pod.job):  # as a moved link may; what lies there is the agent's
             link.unlink()
