@@ -97,15 +97,17 @@ class Results:
         )
 
     def _follow_links(self) -> None:
-        """Name what the job wrote behind a link in its folder as the job did."""
-        state = self._state
-        for path, status in sorted(self._scan.files.items()):
-            if stat.S_ISLNK(status.st_mode) and is_within(path, state.job_folder):
-                real = os.path.realpath(path)
-                if os.path.isdir(real) and not is_within(state.job_folder, real):
-                    self._add_alias(path)
-                    if self.places.outlasts_the_pod(real) and real not in self._scan.folders:
-                        self._made.update(self._written_since_the_start(real))
+        """Name what the job wrote behind a link in its folder as the job did.
+
+        A link to a part of another link's folder names nothing, and stays a link.
+        """
+        job = self._state.job_folder
+        links = (p for p, each in self._scan.files.items() if stat.S_ISLNK(each.st_mode))
+        for real, path in sorted((os.path.realpath(p), p) for p in links if is_within(p, job)):
+            if os.path.isdir(real) and not (is_within(job, real) or self._alias_of(real)):
+                self._add_alias(path)
+                if self.places.outlasts_the_pod(real) and real not in self._scan.folders:
+                    self._made.update(self._written_since_the_start(real))
 
     def _written_since_the_start(self, folder: str) -> Statuses:
         """Of the rest of a network volume there is no baseline, so there a file's age tells."""
@@ -193,12 +195,12 @@ class Results:
         That is not the job's work, so it comes only as far as there is room, and holds no pod.
         """
         names = {entry.name for entry in others}
-        names |= folders_of(names)
+        names |= {"", *folders_of(entry.name for entry in (*others, *links))}  # "" is the top
         for link in (link for link in links if link.name not in names):
             real = os.path.realpath(link.path)
             target = self._name_of(real)
             is_dangling = not os.path.lexists(real) and is_within(real, self._state.job_folder)
-            if target and target != link.name and (target in names or is_dangling):
+            if target != link.name and (target in names or is_dangling):
                 yield link._replace(link=relative_link(link.name, target), place="")
             elif (
                 os.path.isfile(real) and not is_within(real, "/proc") and not self._is_a_login(real)

@@ -98,6 +98,25 @@ def test_what_comes_home_equals_the_pod_whatever_the_job_does_meanwhile(seed, mo
     assert own == seen_through_links(pod.job)
 
 
+@pytest.mark.parametrize("inner", ["best", "top"])  # before and after "runs"
+def test_a_link_into_a_linked_folder_takes_no_files_out_of_it(inner, monkeypatch):
+    pod = Pod(monkeypatch)
+    write({"store/3/model.pt": "3", "store/log": "1"}, pod.job.parent)
+    (pod.job / "runs").symlink_to("../store"), (pod.job / inner).symlink_to("runs/3")
+    pod.finish()
+    assert at_home(pod) == {"runs/3/model.pt": b"3", "runs/log": b"1", f"{inner}/model.pt": b"3"}
+
+
+def test_a_link_comes_home_if_it_leads_to_the_jobs_folder_or_to_one_of_links_alone(monkeypatch):
+    pod = Pod(monkeypatch)
+    write({"blobs/ab12": "w"}, pod.job), (pod.job / "v3").mkdir()
+    links = {"v3/model.pt": "../blobs/ab12", "latest": "v3", "here": "."}
+    for name, target in links.items():
+        (pod.job / name).symlink_to(target)
+    pod.finish()
+    assert (pod.run.results_folder / "here/latest/model.pt").read_text() == "w"
+
+
 def test_a_renamed_file_does_not_travel_again(monkeypatch):
     pod = Pod(monkeypatch)
     write({"out/model.pt": bytes(4_000_000)}, pod.job)
