@@ -29,6 +29,11 @@ _LAST_READ = 0.5
 Send = Callable[[Mapping[str, Any]], None]
 
 
+def runs_a_module(command: str) -> bool:
+    """Whether a command line is one that `Child.of_module` has made."""
+    return "from podguard_entrypoint.child import serve" in command
+
+
 class Child:
     """A process in a group of its own. Closing it ends the whole group."""
 

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ..child import Child
+from ..child import Child, runs_a_module
 from ..gate.probes import processes, resources
 from ..gate.probes.processes import Family, Member, Work
 from ..gate.probes.workspace import space_of
@@ -36,6 +36,7 @@ class Reading(NamedTuple):
     received: int = 0
     sent: int = 0
     own_traffic: int = 0
+    transfer_ticks: int = 0
     ram: int | None = None
     disk: tuple[int, int] | None = None
     """Its size, and the bytes that are free."""
@@ -75,6 +76,9 @@ class UsageTotals:
         gpu_memory, ram = max(memories, default=None), now.ram or (now.work and now.work.ram)
         is_gpu_idle = bool(percents) and max(percents) <= _IDLE_PERCENT
         is_still = done and not any(percents) and _is_still(done, last, now, seconds)
+        still_for = usage.still_for + seconds if is_still else 0
+        if is_still and _has_traffic(last, now, seconds):  # ours perhaps, which proves nothing
+            still_for = usage.still_for if now.transfer_ticks != last.transfer_ticks else 0
         moved = max(now.received - last.received, done.written if done else 0)
         fields: dict[str, Any] = {
             **levels,
@@ -93,7 +97,7 @@ class UsageTotals:
                 sum(errors) - (self._first_ecc_errors or 0), usage.new_ecc_errors
             ),
             "gpu_idle_for": usage.gpu_idle_for + seconds if is_gpu_idle else 0,
-            "still_for": usage.still_for + seconds if is_still else 0,
+            "still_for": still_for,
         }
         self.usage = Usage(**fields)
         return self.usage
@@ -158,6 +162,7 @@ class Sampler:
             received=traffic.received,
             sent=traffic.sent,
             own_traffic=self._state.own_traffic,
+            transfer_ticks=self._state.transfer_ticks,
             ram=resources.used_memory() if self._state.has_own_container else None,
             disk=min(disks, key=lambda space: space[1], default=None),
             connections=0 if self._is_job else processes.connections_of(members),
@@ -170,7 +175,14 @@ class Sampler:
         """Return whatever may work for the command, such as a server that setup has started."""
         if not self._state.has_own_container:
             return self._family.members()
-        return processes.all_but(os.getpid(), *([self._child.pid] if self._child else ()))
+        return [each for each in processes.all_but(os.getpid()) if not self._is_ours(each)]
+
+    def _is_ours(self, member: Member) -> bool:
+        """Whether a process reads the GPUs or sends results beside the job. It may have ended."""
+        if not self._is_job or member.parent != os.getpid():
+            return False
+        command = processes.command_of(member.pid)
+        return not command or runs_a_module(command)
 
     def _latest_of_the_gpus(self) -> Sequence[Any]:
         with contextlib.suppress(TimeoutError):
@@ -181,12 +193,15 @@ class Sampler:
 
 
 def _is_still(done: Work, last: Reading, now: Reading, seconds: float) -> bool:
-    traffic = now.received + now.sent - last.received - last.sent
     return (
         (now.output, now.processes) == (last.output, last.processes)
         and not (now.wants_a_cpu or now.holds_an_unread_gpu)
         and 0 <= done.cpu_seconds <= _STILL_CPUS * seconds
         and not (done.written or done.page_faults)
         and done.read <= _STILL_READING * seconds
-        and traffic - (now.own_traffic - last.own_traffic) <= _STILL_TRAFFIC * seconds
     )
+
+
+def _has_traffic(last: Reading, now: Reading, seconds: float) -> bool:
+    traffic = now.received + now.sent - last.received - last.sent
+    return traffic - (now.own_traffic - last.own_traffic) > _STILL_TRAFFIC * seconds

@@ -1,17 +1,21 @@
 """What a pod measures of its machine and of its job."""
 
 import json
+import os
 
 import pytest
 
-from podguard_entrypoint.agent.usage import Reading, UsageTotals
+from podguard_entrypoint.agent.output import Output
+from podguard_entrypoint.agent.state import AgentState
+from podguard_entrypoint.agent.usage import Reading, Sampler, UsageTotals
+from podguard_entrypoint.child import Child
 from podguard_entrypoint.gate.facts import DownloadSource
 from podguard_entrypoint.gate.kernels.steps import Step, StepOutcome
 from podguard_entrypoint.gate.probes import download_rate, resources
 from podguard_entrypoint.gate.probes.download_rate import measure
-from podguard_entrypoint.gate.probes.processes import Work
+from podguard_entrypoint.gate.probes.processes import Family, Work
 from podguard_entrypoint.gate.rules.health import judge_speeds, tflops_in
-from tests.support import write
+from tests.support import eventually, write
 from tests.support.downloads import Downloads
 from tests.support.machines import card, gate
 
@@ -157,6 +161,22 @@ def after(*changes):
 )
 def test_any_one_sign_of_life_counts(change):
     assert (after({}, {}).still_for, after({}, change).still_for) == (4, 0)
+
+
+def test_the_agents_own_helpers_are_no_part_of_the_job_and_any_other_process_is():
+    os.makedirs("run/attempt-1")
+    state = AgentState("run/attempt-1", has_own_container=True)
+    sampler = Sampler(state, Output("output", state.changed), Family(0, "none"), is_job=True)
+    sampler.close()
+    with Child.of_module("gate.probes.imports", []) as helper, Child(["sleep", "60"]) as job:
+        eventually(lambda: job.pid in sampler._read().processes)
+        assert helper.pid not in sampler._read().processes
+
+
+def test_traffic_while_the_agent_sends_to_a_bucket_counts_neither_way():
+    sending = {"sent": 120_000, "transfer_ticks": 3}
+    assert (after({}, sending).still_for, after({}, sending, sending).still_for) == (2, 4)
+    assert after({}, {**sending, "output": 1}).still_for == 0
 
 
 @pytest.mark.parametrize(

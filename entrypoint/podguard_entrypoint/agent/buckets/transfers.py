@@ -86,6 +86,7 @@ class Transfers:
         """Return a task's result. Raises TransferError or UnwantedError."""
         with self._start(task, arguments) as child:
             while is_wanted():
+                self._state.transfer_ticks += 1
                 try:
                     message = child.receive(_LOOK_EVERY)
                 except TimeoutError:
