@@ -141,9 +141,9 @@ class AgentState(Stored):
         self.notes_folder = os.path.join(self.run_folder, ".podguard")
         os.makedirs(self.notes_folder, exist_ok=True)
         self.own_traffic = 0
+        """At most so many bytes of the pod's traffic were the launcher's, and not the job's."""
         self.transfer_ticks = 0
         """Grows while the agent talks to a bucket, whose bytes cannot be told from the job's."""
-        """At most so many bytes of the pod's traffic were the launcher's, and not the job's."""
         self._counters = traffic()
         self.changed = threading.Condition()
         self._path = os.path.join(folder, "state.json")
