@@ -20,7 +20,13 @@ WINDOW = 60
 GATE = """\
 import sys
 from podguard_entrypoint.gate.check import Options, run_gate
-sys.exit(run_gate(Options(python=sys.argv[1], timed=sys.argv[2] == "timed")).exit_code)"""
+from podguard_entrypoint.gate.kernels import runner
+if sys.argv[2] == "untimed":
+    assert runner.UNDER_LOAD
+    runner._on_all_gpus = lambda names, conditions, every=runner._on_all_gpus: every(
+        [name for name in names if name not in runner.UNDER_LOAD], conditions
+    )
+sys.exit(run_gate(Options(python=sys.argv[1])).exit_code)"""
 SAMPLER = """\
 import os, sys, time
 from podguard_entrypoint.agent import output, state, usage
@@ -54,7 +60,7 @@ def probes():
     timed, untimed = side_by_side(partial(gate, "timed"), partial(gate, "untimed"))
     ours, baseline = with_rates.seconds + timed.seconds, without.seconds + untimed.seconds
     return Row(
-        "Three download rates and the timed matmul; against gates without them",
+        "Three download rates and the simulated load; against gates without them",
         f"{ours:.2f} s",
         f"{baseline:.2f} s",
         f"{ours - baseline:.2f} s more",

@@ -4,9 +4,10 @@
 ARG BASE=nvidia/cuda:13.0.0-base-ubuntu24.04
 FROM ${BASE}
 
-# Both steps do nothing on a base that already has Python and torch.
+# Both steps do nothing on a base that already has Python and torch. torch compiles some operators
+# with Triton while a job runs, and that takes a C compiler and Python's headers.
 RUN command -v python3 || { apt-get update \
-    && apt-get install -y --no-install-recommends python3 python3-pip ca-certificates \
+    && apt-get install -y --no-install-recommends python3 python3-pip python3-dev gcc libc6-dev ca-certificates \
     && rm -rf /var/lib/apt/lists/*; }
 ARG TORCH=torch==2.14.1
 RUN python3 -c 'import importlib.util as u; raise SystemExit(not u.find_spec("torch"))' \

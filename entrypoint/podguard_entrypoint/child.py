@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from typing import IO, Any, Callable, Mapping, NoReturn, Sequence
+from typing import IO, Any, Callable, Iterator, Mapping, NoReturn, Sequence
 
 # The package's folder leaves sys.path again at once: it may be a site-packages with another torch.
 _BOOTSTRAP = """\
@@ -27,6 +27,7 @@ _UNKILLABLE_AFTER = 5.0
 _LAST_READ = 0.5
 
 Send = Callable[[Mapping[str, Any]], None]
+_from_the_parent: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
 
 def runs_a_module(command: str) -> bool:
@@ -85,6 +86,12 @@ class Child:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    def tell(self, order: Any) -> None:
+        """Send something short to the process's `orders`. If it has died, `receive` shows that."""
+        if self._process.stdin:
+            with contextlib.suppress(OSError, ValueError):
+                os.write(self._process.stdin.fileno(), json.dumps(order).encode() + b"\n")
 
     def receive(self, timeout: float) -> Any:
         """Return the next message, or None once the process has no more. Raises TimeoutError."""
@@ -155,6 +162,13 @@ def serve(module: str, argument: str) -> None:
     os._exit(0)  # unloading torch or the driver is slow, and can hang
 
 
+def orders() -> Iterator[Any]:
+    """Yield what the parent tells this process, as it comes."""
+    # On Windows, a thread that waits for a pipe keeps the others from loading libraries.
+    lines = sys.stdin.buffer if sys.platform == "win32" else iter(_from_the_parent.get, b"")
+    return map(json.loads, lines)
+
+
 def leave_on_signals() -> None:
     """Exit through the clean-up code. The kernel gives PID 1 no default action for a signal."""
 
@@ -170,7 +184,9 @@ def leave_on_signals() -> None:
 
 
 def _end_with_parent() -> None:
-    os.read(0, 1)  # returns when the parent's end closes, however the parent died
+    with open(0, "rb", buffering=0, closefd=False) as pipe:
+        for line in pipe:  # until the parent's end closes, however the parent died
+            _from_the_parent.put(line)
     os.killpg(0, signal.SIGKILL)
 
 

@@ -15,6 +15,7 @@ from .child import leave_on_signals
 from .container import process, secrets
 from .container.ending import PodEnding
 from .errors import PodguardError, UsageError
+from .gate.allowances import checks_in
 from .gate.check import Options, check_expected, run_gate
 from .gate.command_line import split_names
 from .gate.report import Report, render, report_of_bad_setting, report_of_crash, wants_colour
@@ -77,6 +78,7 @@ def _run(arguments: argparse.Namespace) -> int:
             return report.exit_code
     if not command:
         return 0 if report.verdict == "fail" else report.exit_code
+    os.environ.update(report.variables)
     if ending.on_exit == "exit":
         process.become(command)
     ending.job_starts()
@@ -94,6 +96,7 @@ def _check(arguments: argparse.Namespace) -> Report:
         require=split_names(arguments.require or [os.environ.get("PODGUARD_REQUIRE", "")]),
         smoke=arguments.smoke,
         strict=arguments.strict,
+        allow=checks_in(arguments.allow or [os.environ.get("PODGUARD_ALLOW", "")]),
     )
     if arguments.expect_gpu:
         expected = check_expected(options, arguments.expect_gpu)
@@ -114,6 +117,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.add_argument(f"--{name}", metavar=metavar, help=text, default=_variable(name))
     text = "a package, binary or folder that must be present and run on the GPU"
     parser.add_argument("--require", action="append", metavar="PACKAGE", help=text)
+    text = "a check whose findings only warn"
+    parser.add_argument("--allow", action="append", metavar="CHECK", help=text)
     for name, text in _SWITCHES.items():
         parser.add_argument(f"--{name}", action="store_true", help=text, default=_switch(name))
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")

@@ -40,11 +40,13 @@ def check(
     require: Iterable[str] = (),
     smoke: str | None = None,
     strict: bool = False,
+    allow: Iterable[str] = (),
 ) -> Report:
     """Run the gate on this machine, as `podguard check` does, without importing torch here.
 
     A GPU that fails raises nothing. The report has `verdict`, `blame`, `exit_code`, `to_json()`
-    and `findings`, each with `check`, `status`, `message` and `fix`.
+    and `findings`, each with `check`, `status`, `message` and `fix`. Its `variables` are those
+    that a job needs on this machine, such as a switch for NCCL.
 
     Args:
         python: The Python whose packages to check. By default, the one that calls this.
@@ -52,12 +54,14 @@ def check(
         require: Packages, binaries or folders that must be present and run on the GPU.
         smoke: A shell command that must succeed too.
         strict: Fail on warnings.
+        allow: The checks whose findings only warn.
 
     Raises:
         ValueError: An argument names something that does not exist.
     """
     import sys
 
+    from podguard_entrypoint.gate.allowances import checks_in
     from podguard_entrypoint.gate.check import Options, run_gate
 
     options = Options(
@@ -66,5 +70,6 @@ def check(
         require=(require,) if isinstance(require, str) else tuple(require),
         smoke=smoke,
         strict=strict,
+        allow=checks_in([allow] if isinstance(allow, str) else allow),
     )
     return run_gate(options)

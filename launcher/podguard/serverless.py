@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable
 
@@ -13,7 +14,11 @@ __all__ = ["register"]
 
 
 def register(
-    *, require: Iterable[str] = (), smoke: str | None = None, strict: bool = False
+    *,
+    require: Iterable[str] = (),
+    smoke: str | None = None,
+    strict: bool = False,
+    allow: Iterable[str] = (),
 ) -> None:
     """Keep a worker whose GPU fails the gate from taking jobs.
 
@@ -26,7 +31,8 @@ def register(
     except ImportError:
         raise ImportError("this needs the RunPod SDK; install podguard[serverless]") from None
 
-    report = check(require=require, smoke=smoke, strict=strict)
+    report = check(require=require, smoke=smoke, strict=strict, allow=allow)
+    os.environ.update(report.variables)
 
     def podguard_gate() -> None:
         print(render(report), file=sys.stderr)

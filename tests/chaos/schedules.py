@@ -20,7 +20,8 @@ _PASSING = {
 }
 _MIDWAY = ["restart", "restart-wiped", "pod-lost", "pod-stopped", "container-dies", "launcher-dies"]
 _BAD_HOSTS = ["never-starts", "port-closed", "restart-loop", "ecc", "wrong-results", "pull-cut"]
-POOR_HOSTS = ["power-capped", "slow-network", "no-network"]
+_BAD_HOSTS += ["bad-memory"]
+POOR_HOSTS = ["power-brake", "slow", "slow-network", "no-network"]
 _TROUBLE = ["", "", "", "broke", "sold out", "creates fail", "broke midway", "broke midway"]
 _OF_A_BUCKET = ["refused", "error", "stall", "cut", "garbled"]
 _ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"

@@ -38,7 +38,7 @@ def replay(recording):
 
 def _probe():
     facts = {}
-    nvidia.work(None, facts.update)
+    nvidia.report((), facts.update)
     return {name: value for name, value in facts.items() if name != "library"}
 
 

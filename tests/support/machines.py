@@ -7,6 +7,8 @@ import sys
 import venv
 from pathlib import Path
 
+from podguard_entrypoint.gate.tables.gpus import figures_of
+
 from . import CARD, run, write
 
 UP_TO_HOPPER = "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"
@@ -25,6 +27,9 @@ def installed(*patterns):
 def card(sm=86, name="NVIDIA A40", **settings):
     """Return the variables that put a simulated card under any Python."""
     described = {"sm": sm, "name": name, "vram_gb": 48, "count": 1, "cuda": "13.0", **settings}
+    good = figures_of(name)
+    described.setdefault("tflops", good.tflops or 100)
+    described.setdefault("gb_per_s", good.memory_gb_per_s or 900)
     described.setdefault("targets", UP_TO_HOPPER.split())
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(CARD)]))
     return {"SIMCARD": json.dumps(described), "PYTHONPATH": path}

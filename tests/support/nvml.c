@@ -1,6 +1,7 @@
-/* An NVML whose signatures, structures and constants the compiler takes from NVIDIA's header.
+/* An NVML and a libcuda whose signatures, structures and constants come from NVIDIA's headers.
  * It has one GPU, and answers with the numbers in the NVML_* variables. Whatever has no variable
  * is not supported. */
+#include <cuda.h>
 #include <nvml.h>
 #include <stdlib.h>
 #include <string.h>
@@ -47,8 +48,12 @@ nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t device, unsigne
   const unsigned long long reasons[] = {
       nvmlClocksEventReasonGpuIdle | nvmlClocksEventReasonSwPowerCap,
       nvmlClocksThrottleReasonHwSlowdown, nvmlClocksThrottleReasonHwThermalSlowdown,
-      nvmlClocksThrottleReasonHwPowerBrakeSlowdown};
+      nvmlClocksThrottleReasonHwPowerBrakeSlowdown, nvmlClocksEventReasonSwThermalSlowdown};
   int which;
+  if (getenv("NVML_REASONS")) {
+    ANSWER("REASONS", *bits);
+    return NVML_SUCCESS;
+  }
   ANSWER("SLOWDOWN", which);
   *bits = reasons[which];
   return NVML_SUCCESS;
@@ -84,8 +89,9 @@ nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned int *corrRo
                                        unsigned int *uncRows, unsigned int *isPending,
                                        unsigned int *failureOccurred) {
   ANSWER("REMAP_FAILED", *failureOccurred);
-  *corrRows = *uncRows = 7;
-  *isPending = 0;
+  *corrRows = 7;
+  *uncRows = getenv("NVML_ROWS") ? atoi(getenv("NVML_ROWS")) : 0;
+  *isPending = getenv("NVML_PENDING") && atoi(getenv("NVML_PENDING"));
   return NVML_SUCCESS;
 }
 
@@ -95,4 +101,25 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
   values->nvmlReturn = getenv("NVML_RECOVERY") ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
   values->value.uiVal = getenv("NVML_RECOVERY") ? atoi(getenv("NVML_RECOVERY")) : 7;
   return NVML_SUCCESS;
+}
+
+CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *level) { return *level = CUDA_VERSION, CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int *count) { return *count = 1, CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *device, int index) { return *device = index, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
+  return strncpy(name, getenv("NVML_NAME"), length), CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
+  return memset(uuid, 0, sizeof *uuid), uuid->bytes[14] = 1, CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+  return *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 8 : 0, CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+  return *bytes = strtoull(getenv("NVML_TOTAL"), NULL, 0), CUDA_SUCCESS;
 }

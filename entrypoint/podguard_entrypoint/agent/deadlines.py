@@ -51,8 +51,8 @@ def overdue(state: AgentState, now: float) -> str | None:
         return Ending.BUDGET
     if state.phase == AgentPhase.RUNNING and now - state.since >= settings.timeout:
         return Ending.TIMEOUT
-    still_for = state.usage.still_for if state.usage else 0
-    if state.phase == AgentPhase.RUNNING and still_for >= (state.idle_timeout or math.inf):
+    hung_for = state.usage.hung_for if state.usage else 0
+    if state.phase == AgentPhase.RUNNING and hung_for >= (state.idle_timeout or math.inf):
         return Ending.IDLE
     if (
         state.phase == AgentPhase.SETUP

@@ -14,10 +14,10 @@ from ..gate.probes.processes import Family, Member, Work
 from ..gate.probes.workspace import space_of
 from ..protocol.messages import Usage
 from .output import Output
+from .spinning import A_CONTEXT, STILL_CPUS, Spin
 from .state import AgentState
 
 # Up to these, a job counts as still: timers tick and connections are kept alive in a hung one.
-_STILL_CPUS = 0.02
 _STILL_TRAFFIC, _STILL_READING = 1_000, 20_000  # bytes a second
 _IDLE_PERCENT = 2
 INTERVAL = 2.0
@@ -46,6 +46,7 @@ class Reading(NamedTuple):
     processes: frozenset[int] = frozenset()
     holds_an_unread_gpu: bool = False
     """Whether a process has a GPU open whose use cannot be read, and so may be working there."""
+    members: Sequence[Member] = ()
 
 
 class UsageTotals:
@@ -55,6 +56,7 @@ class UsageTotals:
         self._sums: dict[str, tuple[float, float]] = {}
         self._gpus_used: set[int] = set()
         self._first_ecc_errors: float | None = None
+        self._spin = Spin()
 
     def add(self, now: Reading) -> Usage:
         last, usage, self._last = self._last, self.usage, now
@@ -75,10 +77,15 @@ class UsageTotals:
         means = {f"mean_{name}": self._mean(name, level, seconds) for name, level in levels.items()}
         gpu_memory, ram = max(memories, default=None), now.ram or (now.work and now.work.ram)
         is_gpu_idle = bool(percents) and max(percents) <= _IDLE_PERCENT
-        is_still = done and not any(percents) and _is_still(done, last, now, seconds)
-        still_for = usage.still_for + seconds if is_still else 0
-        if is_still and _has_traffic(last, now, seconds):  # ours perhaps, which proves nothing
-            still_for = usage.still_for if now.transfer_ticks != last.transfer_ticks else 0
+        is_quiet = done is not None and _is_quiet(done, last, now, seconds)
+        is_at_rest = done is not None and done.cpu_seconds <= STILL_CPUS * seconds
+        is_still = is_quiet and is_at_rest and not (any(percents) or now.wants_a_cpu)
+        spins = self._spin.goes_on(now.gpus, last.members, now.members, seconds) and is_quiet
+        counted = seconds
+        if _has_traffic(last, now, seconds):
+            counted = 0  # it may be ours, which proves nothing
+            if now.transfer_ticks == last.transfer_ticks:
+                is_still = spins = False
         moved = max(now.received - last.received, done.written if done else 0)
         fields: dict[str, Any] = {
             **levels,
@@ -97,7 +104,9 @@ class UsageTotals:
                 sum(errors) - (self._first_ecc_errors or 0), usage.new_ecc_errors
             ),
             "gpu_idle_for": usage.gpu_idle_for + seconds if is_gpu_idle else 0,
-            "still_for": still_for,
+            "still_for": usage.still_for + counted if is_still else 0,
+            "spinning_for": usage.spinning_for + counted if spins else 0,
+            "is_on_several_gpus": sum(memory >= A_CONTEXT for memory in memories) > 1,
         }
         self.usage = Usage(**fields)
         return self.usage
@@ -169,6 +178,7 @@ class Sampler:
             processes=frozenset(member.pid for member in members),
             wants_a_cpu=any(member.is_runnable for member in members),
             holds_an_unread_gpu=is_unread and processes.any_uses_a_gpu(m.pid for m in members),
+            members=members,
         )
 
     def _members(self) -> list[Member]:
@@ -192,11 +202,12 @@ class Sampler:
         return gpus if time.monotonic() - at < _STALE_AFTER * self._interval else ()
 
 
-def _is_still(done: Work, last: Reading, now: Reading, seconds: float) -> bool:
+def _is_quiet(done: Work, last: Reading, now: Reading, seconds: float) -> bool:
+    """Whether nothing shows work, leaving aside how busy the GPUs and CPUs are."""
     return (
         (now.output, now.processes) == (last.output, last.processes)
-        and not (now.wants_a_cpu or now.holds_an_unread_gpu)
-        and 0 <= done.cpu_seconds <= _STILL_CPUS * seconds
+        and not now.holds_an_unread_gpu
+        and done.cpu_seconds >= 0
         and not (done.written or done.page_faults)
         and done.read <= _STILL_READING * seconds
     )

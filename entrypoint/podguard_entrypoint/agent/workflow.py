@@ -190,6 +190,7 @@ class Workflow:
         with state.changed:
             state.update(phase=AgentPhase.READY)
             state.changed.wait_for(lambda: self._may_run or state.ending)
+        job = job._replace(env={**job.env, **report.variables})
         self._end(Ending.FINISHED, self._execute(job, command, AgentPhase.RUNNING))
 
     def _restore(self, job: JobOrder) -> bool:
@@ -228,12 +229,13 @@ class Workflow:
     def _second_gate(self, job: JobOrder) -> Report:
         state, last = self._state, self._state.last_pass
         known = self._fingerprints
-        fingerprint = known.gate + reuse.software_stamp(state.python) if known else None
+        stamp = reuse.software_stamp(state.python) if known else ""
+        fingerprint = " ".join((known.gate, stamp, *job.allow)) if known else None
         if last and fingerprint and last.fingerprint == fingerprint:
             report = last.report._replace(is_of_an_earlier_run=True)
         else:
             state.update(phase=AgentPhase.GATING_AGAIN)
-            report = self._whole_gate(job, timed=True)
+            report = self._whole_gate(job)
         passed = PassedGate(fingerprint, report)
         state.update(second_gate=report, last_pass=None if report.verdict == "fail" else passed)
         return report
@@ -267,13 +269,14 @@ class Workflow:
         finally:
             self._state.update(recheck=report, is_rechecking=False, last_pass=None)
 
-    def _whole_gate(self, job: JobOrder, *, timed: bool = False) -> Report:
+    def _whole_gate(self, job: JobOrder) -> Report:
         options = Options(tuple(job.command), job.python, "all", job.require, job.smoke)
-        options = options._replace(usual_python=self._state.python, timed=timed)
+        options = options._replace(usual_python=self._state.python)
         return self._run_gate(job, options, self._state.working_folder)
 
     def _run_gate(self, job: JobOrder, options: Options, cwd: str) -> Report:
-        self._gate = gate_process.Gate(options._replace(rental=Rental(job.gpus, job.vram_gb)), cwd)
+        rental = Rental(job.gpus, job.vram_gb, is_own=job.is_on_own_machine)
+        self._gate = gate_process.Gate(options._replace(rental=rental, allow=job.allow), cwd)
         try:
             return self._gate.run(environment.for_job(job, self._state), list(job.env))
         finally:

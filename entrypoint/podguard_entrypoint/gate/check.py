@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Iterator, Literal, NamedTuple
+from typing import TYPE_CHECKING, Iterator, Literal, NamedTuple
 
 from .. import durations, own_pod
-from .facts import Build, Gpu, Host, Rental, Survey
+from . import allowances
+from .facts import Build, Gpu, Health, Host, Rental, Survey
 from .probes import amd, resources
 from .probes import command as commands
 from .probes.host import HostProbe, ProbeError
 from .probes.software import SoftwareProbe
-from .report import Finding, Report, conclude, report_of_crash, softened
+from .report import Finding, Report, conclude, fails, report_of_crash, softened
+from .rules import health
 from .rules.advice import with_advice
 from .rules.architecture import cpu_only
 from .rules.compatibility import judge_build
 from .rules.fit import Loader, Machine
-from .rules.health import judge_host, judge_limits
 from .tables import gpus, packages
+
+if TYPE_CHECKING:
+    from .kernels.runner import Conditions, SmokeTest
 
 _STEP_TIMEOUT = 240.0
 _UNSURE = "It is not certain that the command uses this Python; name the right one with --python."
@@ -35,8 +39,8 @@ class Options(NamedTuple):
     """By default, what the provider's variables say."""
     usual_python: str | None = None
     """The Python to check if neither `python` nor the command names one."""
-    timed: bool = False
-    """Whether to measure the GPUs' speed too."""
+    allow: tuple[str, ...] = ()
+    """The checks whose findings only warn."""
 
 
 def run_gate(options: Options) -> Report:
@@ -50,19 +54,21 @@ def run_gate(options: Options) -> Report:
         software = _read_software(command, options)
         try:
             host = probe.result()
+            host = probe.with_memory_confirmed(
+                host, lambda seen: health.lacking_memory(seen, options.rental)
+            )
         except ProbeError as error:
             return report_of_crash(str(error))
         if not host.gpus and software.build.rocm and amd.is_out_of_sight():
             message = "AMD GPUs cannot be examined on Windows or under WSL."
             return _conclude([Finding("gpu", "skipped", message)], software, host, options)
-        findings = list(judge_host(host, options.rental, os.environ))
-        findings += judge_limits(host.gpus if options.rental else ())
+        findings = list(health.judge_host(host, options.rental, os.environ))
         host = _without_spare_cards(host, software, options, findings)
         quick_findings = _judge_software(software, host)
-        if _has_failure(findings + quick_findings):
+        if _stops(findings + quick_findings, options):
             findings += quick_findings
         else:
-            findings += _run_slow_checks(software, host, options, deadline, cleanup)
+            findings += _run_slow_checks(software, host, probe, options, deadline)
         return _conclude(findings, software, host, options)
 
 
@@ -86,63 +92,96 @@ def _read_software(command: commands.Command, options: Options) -> SoftwareProbe
 def _conclude(
     findings: list[Finding], software: SoftwareProbe, host: Host, options: Options
 ) -> Report:
+    findings = allowances.applied(findings, options.allow)
     if host.gpus or host.driver.cuda:
         doubted = host.gpus if _has_failure(findings) and host.gpus[1:] else ()
         unfit = [gpu for gpu in doubted if not _fits(software, host, gpu)]
         suspects = unfit or host.gpus or [Gpu("", "")]
         machine = Machine(suspects[-1], host.driver)
         findings = with_advice(findings, software.build, machine, software.needs)
+    findings = [
+        allowances.with_the_way_past(each) if fails(each, strict=options.strict) else each
+        for each in findings
+    ]
     survey = Survey(host.gpus, host.driver, software.build, resources.memory(), resources.cpus())
     return conclude(findings, strict=options.strict)._replace(survey=survey)
 
 
 def _run_slow_checks(
-    software: SoftwareProbe,
-    host: Host,
-    options: Options,
-    deadline: float,
-    cleanup: contextlib.ExitStack,
+    software: SoftwareProbe, host: Host, probe: HostProbe, options: Options, deadline: float
 ) -> list[Finding]:
     """Scan the extensions and the workspace while torch loads, then judge the kernels."""
-    from .kernels.runner import SmokeTest, run_user_command
+    from .kernels.runner import Conditions, run_user_command
 
-    build, needs, count = software.build, software.needs, len(host.gpus)
-    torch_fits = build.torch and needs.torch and not _has_failure(_judge_builds(software, host))
-    test = None
-    if options.kernels == "all" and build.python and torch_fits:
-        test = SmokeTest.through_torch(build.python, count, needs, deadline, timed=options.timed)
-    elif options.kernels != "none" and host.driver.cuda:
-        test = SmokeTest.through_driver(count, deadline)
-    if test:
-        cleanup.callback(test.close)
+    models, is_shared = [gpu.name for gpu in host.gpus], health.is_shared(host, options.rental)
+    conditions = Conditions(models, deadline, is_shared, options.allow)
+    with contextlib.ExitStack() as cleanup:
+        if test := _start_kernels(software, host, options, conditions):
+            cleanup.callback(test.close)
 
-    from .probes.workspace import read_workspace
-    from .rules.smoke import judge_smoke
-    from .rules.workspace import judge_workspace
+        from .probes.workspace import read_workspace
+        from .rules.smoke import judge_smoke
+        from .rules.workspace import judge_workspace
 
-    software.scan_extensions()
-    findings = _judge_software(software, host)
-    workspace = read_workspace(os.environ)
-    findings += judge_workspace(workspace, needs, count, rented=bool(options.rental))
-    links = _judge_links(software, host)
-    if _has_failure(findings):
-        return [*findings, *links.values()]
-    if test is None:
-        reason = "on request" if options.kernels == "none" else "as AMD GPUs need torch for it"
-        findings.append(Finding("smoke", "skipped", f"No kernel was run, {reason}."))
-    for finding in judge_smoke(test.outcomes() if test else (), needs):
-        findings.append(_softened_if_unsure(software, finding))
-    if options.kernels == "all" and not _has_failure(findings):
-        findings += _try_packages(software, links, deadline)
-    else:
-        findings += links.values()
-    if options.smoke and not _has_failure(findings):
-        findings += judge_smoke([run_user_command(options.smoke, build.python, deadline)], needs)
+        software.scan_extensions()
+        findings, needs = _judge_software(software, host), software.needs
+        workspace = read_workspace(os.environ)
+        findings += judge_workspace(workspace, needs, len(models), rented=bool(options.rental))
+        links = _judge_links(software, host)
+        if _stops(findings, options):
+            return [*findings, *links.values()]
+        findings += _judge_kernels(test, software, host, probe, options)
+    with _with_variables(tuple(each.variable for each in findings if each.variable)):
+        if options.kernels == "all" and not _stops(findings, options):
+            findings += _try_packages(software, links, conditions)
+        else:
+            findings += links.values()
+        if options.smoke and not _stops(findings, options):
+            outcome = run_user_command(options.smoke, software.build.python, deadline)
+            findings += judge_smoke([outcome], needs)
     return findings
 
 
+def _start_kernels(
+    software: SoftwareProbe, host: Host, options: Options, conditions: Conditions
+) -> SmokeTest | None:
+    from .kernels.runner import SmokeTest
+
+    build, needs = software.build, software.needs
+    if options.kernels == "none" or not host.gpus:
+        return None
+    torch_fits = build.torch and needs.torch and not _stops(_judge_builds(software, host), options)
+    if options.kernels == "all" and build.python and torch_fits:
+        return SmokeTest.through_torch(build.python, needs, conditions)
+    if host.driver.cuda:
+        return SmokeTest.through_driver(conditions, with_load=options.kernels == "all")
+    return None
+
+
+def _judge_kernels(
+    test: SmokeTest | None, software: SoftwareProbe, host: Host, probe: HostProbe, options: Options
+) -> list[Finding]:
+    from .rules.smoke import judge_smoke
+    from .rules.speed import judge_speed
+
+    if test is None:
+        reason = "as AMD GPUs need torch for it" if host.gpus else "for want of a GPU"
+        reason = "on request" if options.kernels == "none" else reason
+        return [Finding("smoke", "skipped", f"No kernel was run, {reason}.")]
+    readings: list[list[Health] | None] = []
+    has_nvml = host.driver.cuda and not host.nvml_breakdown
+    outcomes = test.outcomes(
+        (lambda: readings.append(probe.healths(host.gpus))) if has_nvml else None
+    )
+    return [
+        *(_softened_if_unsure(software, each) for each in judge_smoke(outcomes, software.needs)),
+        *health.judge_readings(host, readings, options.rental),
+        *judge_speed(outcomes, host.gpus),
+    ]
+
+
 def _try_packages(
-    software: SoftwareProbe, links: dict[str, Finding], deadline: float
+    software: SoftwareProbe, links: dict[str, Finding], conditions: Conditions
 ) -> list[Finding]:
     """Import the job's GPU packages and compute with them, which settles doubts about links."""
     from .kernels.runner import SmokeTest
@@ -152,7 +191,7 @@ def _try_packages(
     steps = trials.steps_for(build, needs, software.imports_with_gpu_code())
     if not (steps and build.python):
         return list(links.values())
-    with contextlib.closing(SmokeTest.through_packages(build.python, steps, deadline)) as test:
+    with contextlib.closing(SmokeTest.through_packages(build.python, steps, conditions)) as test:
         found = list(trials.judge_trials(test.outcomes(), build, needs))
     found = [_softened_if_unsure(software, each) for each in found]
     return [*trials.overrule(links, found), *found]
@@ -231,6 +270,11 @@ def _not_installed(name: str, build: Build, is_sure: bool) -> Finding:
     fix = f"Install {what}, or name the Python that has it with --python."
     finding = Finding("package", "fail", message, fix, "image")
     return finding if is_sure else softened(finding, "It may not reach that import.")
+
+
+def _stops(findings: list[Finding], options: Options) -> bool:
+    """Whether the gate has failed, so that slower checks are of no use."""
+    return _has_failure(allowances.applied(findings, options.allow))
 
 
 def _has_failure(findings: list[Finding]) -> bool:

@@ -19,9 +19,11 @@ class Health(NamedTuple):
     uncorrected_ecc: int | None = None
     remap_failed: bool | None = None
     remap_pending: bool | None = None
-    needs_recovery: bool | None = None
+    uncorrectable_rows: int | None = None
+    recovery_action: int | None = None
     compute_prohibited: bool | None = None
-    slowed_down: bool | None = None
+    throttle_reasons: int | None = None
+    """NVML's bits."""
     fault: int | None = None
     power_limit: float | None = None
     """In watts, as is the next."""
@@ -60,6 +62,8 @@ class Host(NamedTuple):
     """The CUDA error with which the driver refused to start."""
     breakdown: str | None = None
     """How the probe ended, if it hung or crashed."""
+    nvml_breakdown: str | None = None
+    """The same, if that happened only after CUDA had answered."""
     listed_gpus: int = 0
     """How many GPUs the system lists, usable or not."""
     used_here: bool = False
@@ -217,6 +221,8 @@ class Rental(NamedTuple):
     vram_gb: float = 0
     fresh: bool = True
     """Whether the container has just started, so that nothing of its user's can be running."""
+    is_own: bool = False
+    """Whether the machine is the user's own, where other work may be going on."""
 
 
 def build_to_json(build: Build) -> dict[str, Any]:

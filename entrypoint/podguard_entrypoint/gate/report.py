@@ -42,9 +42,19 @@ class Finding(NamedTuple):
     found: str | None = None
     needed: str | None = None
     subject: str | None = None
-    """The path of the library that it is about. Like the next, it is not shown."""
+    """The path of the library that it is about. Like those below, it is not shown."""
     figures: tuple[float, ...] = ()
     """What was measured, for each GPU."""
+    symptom: str | None = None
+    """How a kernel failed, in words that are the same on any machine."""
+    variable: str | None = None
+    """A NAME=VALUE with which the kernel works."""
+    is_poor: bool = False
+    """Whether the host works, but is worth replacing."""
+    only_warns: bool = False
+    """Whether even --strict lets it pass."""
+    share_of_speed: float | None = None
+    """What the slowest GPU has of the speed that it should have."""
 
     def to_json(self) -> dict[str, str | None]:
         return {name: getattr(self, name) for name in _SHOWN}
@@ -73,6 +83,11 @@ class Report(NamedTuple):
         return [finding for finding in self.findings if finding.status == "fail"]
 
     @property
+    def variables(self) -> dict[str, str]:
+        """What the job must be given, since some kernel works only so."""
+        return dict(f.variable.partition("=")[::2] for f in self.findings if f.variable)
+
+    @property
     def exit_code(self) -> int:
         if self.blame:
             return EXIT_CODES[self.blame]
@@ -86,6 +101,7 @@ class Report(NamedTuple):
             "blame": self.blame,
             "findings": [finding.to_json() for finding in self.findings],
             **self.details,
+            **({"variables": self.variables} if self.variables else {}),
             **({} if self.survey == _NOT_SURVEYED else _survey_to_json(self.survey)),
         }
 
@@ -95,14 +111,18 @@ def conclude(
 ) -> Report:
     """Add findings up. Unless the GPU was compared with a build or ran a kernel, nothing passes."""
     unique = tuple(dict.fromkeys(findings))
-    failing = ("fail", "warn") if strict else ("fail",)
-    blames = {f.blame or "config" for f in unique if f.status in failing}
+    blames = {f.blame or "config" for f in unique if fails(f, strict=strict)}
     if blames:
         return Report("fail", next(b for b in EXIT_CODES if b in blames), unique, details)
     if not any(f.check in _PROOFS and f.status != "skipped" for f in unique):
         return Report("unknown", None, unique, details)
     doubtful = any(f.status == "warn" for f in unique)
     return Report("warn" if doubtful else "pass", None, unique, details)
+
+
+def fails(finding: Finding, *, strict: bool = False) -> bool:
+    is_doubt = finding.status == "warn" and not finding.only_warns
+    return finding.status == "fail" or (strict and is_doubt)
 
 
 def report_of_bad_setting(error: Exception) -> Report:

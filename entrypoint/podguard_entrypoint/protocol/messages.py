@@ -126,6 +126,8 @@ class JobOrder(NamedTuple):
     resume_args: Sequence[str] = ()
     resumes: float | None = None
     """When the run began that this one resumes, by the clock that the project's files have."""
+    allow: tuple[str, ...] = ()
+    is_on_own_machine: bool = False
 
 
 class Fingerprints(NamedTuple):
@@ -207,6 +209,14 @@ class Usage(NamedTuple):
     gpu_idle_for: float = 0
     still_for: float = 0
     """For how long GPU, CPU, output, files and network have all been still."""
+    spinning_for: float = 0
+    """For how long the same holds, but for GPUs and CPUs that are busy only with waiting."""
+    is_on_several_gpus: bool = False
+
+    @property
+    def hung_for(self) -> float:
+        """On one GPU, a kernel that spins looks like one that computes in its registers."""
+        return max(self.still_for, self.spinning_for if self.is_on_several_gpus else 0)
 
 
 _SENT_ONCE = ("first_gate", "second_gate", "recheck", "installed")

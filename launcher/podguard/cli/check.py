@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from podguard_entrypoint.child import leave_on_signals
+from podguard_entrypoint.gate.allowances import checks_in
 from podguard_entrypoint.gate.check import Options, run_gate
 from podguard_entrypoint.gate.command_line import split_names
 
@@ -43,6 +44,13 @@ def _setting(name: str, text: str, **more: Any) -> Callable[[options.F], options
     cls=_Repeatable,
 )
 @_setting("--smoke", "A shell command that must succeed too.", metavar="CMD")
+@_setting(
+    "--allow",
+    "A check whose findings only warn.",
+    metavar="CHECK",
+    multiple=True,
+    cls=_Repeatable,
+)
 @_setting("--static", "Run no kernels.", is_flag=True)
 @_setting("--strict", "Fail on warnings too.", is_flag=True)
 @options.as_json
@@ -50,14 +58,14 @@ def check(
     python: str | None,
     require: tuple[str, ...],
     smoke: str | None,
+    allow: tuple[str, ...],
     static: bool,
     strict: bool,
     as_json: bool,
 ) -> int:
     """Prove that this machine's GPUs can run its PyTorch and other GPU software."""
     leave_on_signals()
-    report = run_gate(
-        Options((), python, "none" if static else "all", split_names(require), smoke, strict)
-    )
+    asked = Options((), python, "none" if static else "all", split_names(require), smoke, strict)
+    report = run_gate(asked._replace(allow=checks_in(allow)))
     print_report(report, as_json=as_json)
     return report.exit_code

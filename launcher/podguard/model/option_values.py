@@ -76,6 +76,12 @@ def _url(text: str) -> str:
     return text
 
 
+def _checks(text: str) -> str:
+    from podguard_entrypoint.gate.allowances import checks_in
+
+    return ",".join(checks_in([text]))
+
+
 def _each(text: str) -> Each:
     """Read NAME=A,B. A comma that is part of a value is written with a backslash before it."""
     name, _, listed = text.partition("=")
@@ -99,3 +105,4 @@ GIGABYTES = _amount("GB", zero_is_fine=True)
 RATE = _amount("MB/s", zero_is_fine=True)
 URL = ValueKind("URL", _url)
 EACH = ValueKind("NAME=A,B", _each)
+CHECKS = ValueKind("CHECK", _checks)

@@ -96,6 +96,8 @@ class ExpectedSoftware:
     """The driver level that packages other than torch need."""
     card_needs: tuple[CardNeed, ...] = ()
     torch_choice: TorchChoice | None = None
+    allowed: tuple[str, ...] = ()
+    """The checks that the user has overruled."""
 
     @property
     def needs(self) -> Needs:

@@ -262,6 +262,9 @@ class Request:
         "A shell command that must succeed too.",
         Trait.OF_ONE_FOLDER,
     )
+    allow: tuple[str, ...] = _option(
+        (), Topic.SETUP, kinds.CHECKS, "A check of the gate whose findings only warn."
+    )
     force: bool = _option(
         False, Topic.SETUP, kinds.SWITCH, "Rent although the job seems certain to fail."
     )

@@ -183,7 +183,7 @@ def _make_plan(
     warnings += preflight.check(job, image.contents, resolution, force=request.force)
     warnings += resolution.troubles[:3]
     warnings += preflight.paths_left_at_home(job, _made_in_the_pod(job, fitted, terms))
-    software = expected_software(image, job, resolution, force=request.force)
+    software = expected_software(image, job, resolution, request)
     software = replace(software, download_gb=software.download_gb + _fetched_gb(fitted))
     task = replace(job.task, install=installation.planned(job, image, resolution, software))
     if terms.min_download and not capabilities.is_free:

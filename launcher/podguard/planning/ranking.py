@@ -9,7 +9,7 @@ from enum import StrEnum
 from functools import cache, partial
 
 from podguard_entrypoint.errors import UsageError
-from podguard_entrypoint.gate import targets
+from podguard_entrypoint.gate import allowances, targets
 from podguard_entrypoint.gate.facts import Build, Driver, Gpu
 from podguard_entrypoint.gate.report import Finding, conclude
 from podguard_entrypoint.gate.rules.compatibility import judge_build
@@ -219,7 +219,8 @@ def _is_wanted(offer: Offer, gpu_filter: GpuFilter) -> bool:
 def _judge(gpu: Gpu, build: Build, software: ExpectedSoftware) -> tuple[str, tuple[Finding, ...]]:
     of_the_build = judge_build(build, Machine(gpu, Driver()), software.needs)
     is_told = any(finding.check == _CARD for finding in of_the_build)
-    report = conclude([*of_the_build, *(() if is_told else _unmet_needs(gpu, software))])
+    findings = [*of_the_build, *(() if is_told else _unmet_needs(gpu, software))]
+    report = conclude(allowances.applied(findings, software.allowed))
     is_open = report.verdict == "pass" and software.is_unresolved
     return "unknown" if is_open else report.verdict, report.findings
 
@@ -244,6 +245,8 @@ def _floor(arch: str | None, build: Build, constraints: Constraints) -> Version:
     if targets.is_amd(arch or ""):
         return ()
     software = constraints.software
+    if "driver" in software.allowed:
+        return max(software.required_cuda, constraints.min_cuda)
     for_torch = cuda.floor_level(build.cuda) if software.uses_torch else ()
     if arch and best_fit(build.targets, arch, build.cuda)[0] is Fit.PTX:
         for_torch = build.cuda

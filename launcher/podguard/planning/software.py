@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from podguard_entrypoint import versions
 from podguard_entrypoint.gate import command_line, targets
+from podguard_entrypoint.gate.command_line import split_names
 from podguard_entrypoint.gate.facts import Build, Installed
 from podguard_entrypoint.gate.probes.sources import Chance
 from podguard_entrypoint.gate.tables import cuda, gpus, torch_builds
@@ -26,6 +27,7 @@ from ..job.resolution.indexes import indexes_for
 from ..job.resolution.resolver import ResolveInput, resolve
 from ..job.resolution.solution import Package, Packages, Resolution
 from ..model.plan import CardNeed, ExpectedSoftware, TorchChoice
+from ..model.request import Request
 
 _USUAL_PYTHON = "3.12"
 _NEWEST_GLIBC = "2.39"  # an older one would silently pass over the newest wheels
@@ -103,7 +105,7 @@ def card_needs(job: Job, packages: Packages) -> Iterator[CardNeed]:
 
 
 def expected_software(
-    image: ImageFacts, job: Job, resolution: Resolution, *, force: bool
+    image: ImageFacts, job: Job, resolution: Resolution, request: Request
 ) -> ExpectedSoftware:
     packages = packages_of(job, resolution)
     software = ExpectedSoftware(
@@ -122,6 +124,7 @@ def expected_software(
         is_unresolved=any((resolution.gaps, resolution.problems, *(s.problems for s in job.steps))),
         packages_cuda=driver_floor(packages),
         card_needs=tuple(card_needs(job, packages)),
+        allowed=split_names(request.allow),
     )
     if (build := _replacement_torch(image, job, resolution)) is not None:
         source = _REQUIREMENTS if build.torch else None
@@ -135,7 +138,7 @@ def expected_software(
         )
     software = replace(software, build=(_with_pins(software.build, resolution)))
     is_guess = software.is_unresolved or (job.task.python and not software.replaces_torch)
-    return replace(software, basis="guessed") if is_guess or force else software
+    return replace(software, basis="guessed") if is_guess or request.force else software
 
 
 def with_torch_choice(software: ExpectedSoftware, resolution: Resolution) -> ExpectedSoftware:

@@ -63,18 +63,22 @@ class JobWatch:
         idle_timeout, long = run.request.idle_timeout, self._context.timeouts.idle_gpu
         price = self._context.lease.price
         paid = f", at {dollars(price)} an hour" if price else ""
-        if usage.still_for >= min(long, (idle_timeout or 2 * long) / 2):
-            text = f"The job has done nothing at all for {durations.show(usage.still_for)}{paid}."
-            cure = f"`podguard cancel {run.id}` ends it; --idle-timeout would do so by itself."
-            if idle_timeout:
-                cure = f"--idle-timeout ends it after {durations.show(idle_timeout)}."
-            yield "job-idle", f"{text} {cure}"
+        if max(usage.still_for, usage.spinning_for) >= min(long, (idle_timeout or 2 * long) / 2):
+            yield "job-idle", f"{_describe_hang(usage)}{paid}. {self._way_to_end(usage)}"
         elif usage.gpu_idle_for >= long:
             text = f"The GPU has been idle for {durations.show(usage.gpu_idle_for)}{paid}"
             yield "gpu-idle", f"{text}, while the job does other work."
         elif usage.seconds >= 2 * long and 0 < (usage.mean_gpu_percent or 0) < _LOW_PERCENT:
             text = f"The GPU has been busy only {usage.mean_gpu_percent:.0f}% of the time{paid}."
             yield "gpu-underused", f"{text} The job may be waiting for its data or its CPUs."
+
+    def _way_to_end(self, usage: Usage) -> str:
+        run = self._context.run
+        if not usage.hung_for:
+            return f"If it hangs, `podguard cancel {run.id}` ends it; --idle-timeout does not."
+        if idle_timeout := run.request.idle_timeout:
+            return f"--idle-timeout ends it after {durations.show(idle_timeout)}."
+        return f"`podguard cancel {run.id}` ends it; --idle-timeout would do so by itself."
 
     def alert(self, kind: str, text: str) -> None:
         context = self._context
@@ -84,3 +88,12 @@ class JobWatch:
         context.say(kind, text, "warning")
         if not post_alert(context.run, context.clock.now(), kind, text):
             context.say_once("notify-failed", "The --notify URL did not accept the alert.")
+
+
+def _describe_hang(usage: Usage) -> str:
+    if usage.still_for:
+        return f"The job has done nothing at all for {durations.show(usage.still_for)}"
+    return (
+        f"The job seems to hang: for {durations.show(usage.spinning_for)} it has written nothing, "
+        "and kept a GPU busy at low power without touching its memory"
+    )

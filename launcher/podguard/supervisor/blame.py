@@ -9,6 +9,7 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from podguard_entrypoint.gate import allowances
 from podguard_entrypoint.gate.facts import Gpu
 from podguard_entrypoint.gate.report import Finding, Report, conclude
 from podguard_entrypoint.gate.rules import fatal_error
@@ -31,7 +32,7 @@ from .context import AttemptContext
 from .events import Diagnosis
 
 _OUT_OF_RAM = "The kernel killed a process of the job, because the pod had run out of RAM."
-_OF_THE_HOST_ALONE = ("gpu", "health", "smoke.ptx", "gate")
+_OF_THE_HOST_ALONE = ("gpu", "vram", "health", "smoke.ptx", "gate")
 _FROM_OUTSIDE: tuple[int, ...] = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SHORTAGES = ("host-memory", "disk-full")
 _OLD_DRIVER = "driver-too-old"
@@ -53,11 +54,30 @@ def accept_first_gate(context: AttemptContext, report: Report) -> bool:
     speaks_for_the_job = plan.task.runs_images_torch or not report.survey.gpus
     failures = [f for f in report.failures if speaks_for_the_job or f.check in _OF_THE_HOST_ALONE]
     faulty = (uuids(other) for other in context.other_attempts() if other.found_a_faulty_host)
-    if any(gpus & uuids(context.attempt) for gpus in faulty):
-        failures.append(Finding("gpu", "fail", "This GPU has failed before.", blame="host"))
+    if "gpu" not in plan.software.allowed and any(each & uuids(context.attempt) for each in faulty):
+        again = Finding("gpu", "fail", "This GPU has failed before.", blame="host")
+        context.report(events.Rejected((*failures, allowances.with_the_way_past(again)), "host"))
+        return False
     if failures:
-        context.report(events.Rejected(tuple(failures), conclude(failures).blame))
+        context.report(_rejection(context, failures))
     return not failures
+
+
+def _rejection(context: AttemptContext, failures: Sequence[Finding]) -> events.Rejected:
+    """Blame a gate's failures, but not on the host if another machine had a kernel fail alike."""
+    blame = conclude(failures).blame
+    kernel = next((each for each in failures if each.symptom and each.blame == "host"), None)
+    if not (blame == "host" and kernel and kernel.symptom):
+        return events.Rejected(tuple(failures), blame)
+    if not context.failed_before(kernel.symptom):
+        return events.Rejected(tuple(failures), blame, kernel.symptom)
+    message = (
+        f"{kernel.message} Another machine gave the same finding, so the cause is likelier in "
+        "the software, or in the gate."
+    )
+    fix = "Try another PyTorch, image or model of GPU."
+    repeated = kernel._replace(message=message, fix=fix, blame="image")
+    return events.Rejected((allowances.with_the_way_past(repeated),), "image", kernel.symptom)
 
 
 def announce_pass(context: AttemptContext, report: Report) -> None:
@@ -71,7 +91,12 @@ def announce_pass(context: AttemptContext, report: Report) -> None:
     text = f"The gate passed: {proof}." if steps else "The gate could run no kernel."
     if steps and report.is_of_an_earlier_run:
         text = "The gate passed: the GPU still works, and its software has not changed."
-    doubts = [finding for finding in report.findings if finding.status == "warn"]
+    between = (f for f in report.findings if f.check == "smoke.all_reduce" and f.status == "pass")
+    text = " ".join([text, *(finding.message for finding in between)])
+    # A step that was skipped with something to show has begun, and could not be finished.
+    doubts = [
+        f for f in report.findings if f.status == "warn" or (f.status == "skipped" and f.found)
+    ]
     context.say("gate-passed", text, "success" if steps else "warning", doubts)
     context.say("job-started", "The job starts.")
 
@@ -80,6 +105,10 @@ def report_ending(
     context: AttemptContext, status: Status, *, is_from_a_receipt: bool = False
 ) -> None:
     """Judge how the agent's work has ended, and report that. May raise UnreachableError."""
+    if status.ending == Ending.REJECTED and (report := status.second_gate):
+        context.report(events.GateReported(report), save=False)
+        context.report(_rejection(context, report.failures))
+        return
     has_finished, diagnosis = status.ending == Ending.FINISHED, Diagnosis()
     if status.out_of_memory and not (has_finished and status.exit_code):
         context.warn_at_the_end(_OUT_OF_RAM)  # such as a worker, for which it then hung
@@ -129,8 +158,12 @@ def _confirmed(suspicion: Finding, report: Report | None) -> Diagnosis:
         return Diagnosis(tuple(report.failures), report.blame, suspicion.check)
     # The gate only warns of a kernel that the job was not known to use. Now it is known.
     kernels = (f for f in report.findings if f.check.startswith("smoke.") and f.status == "warn")
-    if confirmed := next((f for f in kernels if f.blame == suspicion.blame), None):
-        return Diagnosis((confirmed._replace(status="fail"),), confirmed.blame, suspicion.check)
+    if confirmed := next(
+        (f for f in kernels if f.blame == suspicion.blame and not (f.only_warns or f.variable)),
+        None,
+    ):
+        failure = allowances.with_the_way_past(confirmed._replace(status="fail"))
+        return Diagnosis((failure,), confirmed.blame, suspicion.check)
     reason = "But the gate, asked again, found no fault with this machine."
     return Diagnosis(tuple(report.failures) or (_the_jobs_own(suspicion, reason),))
 

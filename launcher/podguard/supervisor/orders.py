@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from podguard_entrypoint.protocol import calls, wire
 from podguard_entrypoint.protocol.messages import Downloads, Install, JobOrder, PodSettings
 
+from .. import providers
 from ..model import secrets
 from ..model.attempt import Attempt, Reason
 from ..model.run import Run
@@ -63,6 +64,8 @@ def job_of(run: Run, attempt: Attempt) -> JobOrder:
         superseded=max(moved, default=0),
         resume_args=task.resume_args,
         resumes=plan.resumes_from,
+        allow=plan.software.allowed,
+        is_on_own_machine=providers.capabilities(attempt.lease.endpoint).is_free,
     )
 
 

@@ -1,10 +1,10 @@
-"""What a host that works lacks of what was paid for, going by the first gate's measurements."""
+"""What a host that works lacks of what was paid for, going by the gates' measurements."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -13,8 +13,7 @@ from podguard_entrypoint import durations
 from podguard_entrypoint.errors import PodguardError
 from podguard_entrypoint.gate.facts import DownloadSource, Rate
 from podguard_entrypoint.gate.probes import download_rate
-from podguard_entrypoint.gate.report import Report
-from podguard_entrypoint.gate.rules.health import POWER
+from podguard_entrypoint.gate.report import Finding, Report
 from podguard_entrypoint.protocol.buckets import Transfer
 from podguard_entrypoint.protocol.messages import Usage
 
@@ -32,7 +31,6 @@ from .transitions import transition
 
 _SHARE_OF_NOMINAL_CPUS = 0.8  # providers keep a part of each share for themselves
 _SLOW_FOR_ANYONE = 5e6
-_WORTH_OF_FULL_POWER = 2
 
 
 class Shortfall(NamedTuple):
@@ -47,8 +45,7 @@ class Shortfall(NamedTuple):
 
 def shortfalls_in(gate: Report, plan: Plan) -> Iterator[Shortfall]:
     terms, ram, cpus = plan.terms, gate.survey.ram, gate.survey.cpus
-    caps = (f.message for f in gate.findings if f.check == POWER)
-    yield from (Shortfall(message, worth=_WORTH_OF_FULL_POWER) for message in caps)
+    yield from _of_the_gpus(gate.findings, plan, 0)
     if ram and ram < terms.min_ram_gb * 1e9 * SHARE_OF_NOMINAL_RAM:
         message = f"The pod has {size(ram)} of RAM, and --min-ram asks for {terms.min_ram_gb:g} GB."
         yield Shortfall(message, matters_to_others=False)
@@ -58,6 +55,19 @@ def shortfalls_in(gate: Report, plan: Plan) -> Iterator[Shortfall]:
     for source, rate in zip(plan.task.sources, gate.downloads, strict=False):
         if shortfall := _of_a_download(source, rate, plan):
             yield shortfall
+
+
+def _of_the_gpus(findings: Iterable[Finding], plan: Plan, start_up: float) -> list[Shortfall]:
+    """Return the worst of what makes the GPUs poor. `start_up` is the time that a move repeats."""
+    poor = [finding for finding in findings if finding.is_poor]
+    if not poor:
+        return []
+    worst = min(poor, key=lambda finding: finding.share_of_speed or math.inf)
+    message = f"{worst.message} --allow {worst.check} accepts that."
+    if not worst.share_of_speed:
+        return [Shortfall(message)]
+    time_here = plan.planned_time
+    return [Shortfall(message, worth=time_here / (time_here * worst.share_of_speed + start_up))]
 
 
 def _of_a_download(source: DownloadSource, rate: Rate, plan: Plan) -> Shortfall | None:
@@ -110,7 +120,7 @@ _STALLED_SHARE_OF_FLOOR = 0.2
 
 
 class HostWatch:
-    """Judges a host by the first gate's measurements, and then by how its setup gets on."""
+    """Judges a host by the gates' measurements, and by how its setup gets on."""
 
     def __init__(self, context: AttemptContext) -> None:
         self._context = context
@@ -122,6 +132,15 @@ class HostWatch:
         found = [*shortfalls_in(first_gate, self._context.run.plan)]
         self._has_a_bad_source = not all(each.is_the_hosts for each in found)
         return _keep_despite(self._context, found)
+
+    def accepts_under_load(self, second_gate: Report) -> bool:
+        """Return whether the job starts on a pod that has passed the second gate."""
+        context, first_gate = self._context, self._context.attempt.first_gate
+        if context.attempt.taken_from:
+            return True
+        new = (f for f in second_gate.findings if not (first_gate and f in first_gate.findings))
+        start_up = context.clock.now() - context.lease.began
+        return _keep_despite(context, _of_the_gpus(new, context.run.plan, start_up))
 
     def note_setup(self, usage: Usage) -> None:
         """Notice a setup that only waits for the network: connected, with little moving."""

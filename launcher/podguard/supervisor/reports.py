@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from podguard_entrypoint import web
-from podguard_entrypoint.gate.rules.health import tflops_in
+from podguard_entrypoint.gate.rules.speed import tflops_in
 from podguard_entrypoint.protocol.messages import Usage
 
 from .. import providers

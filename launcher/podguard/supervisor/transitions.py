@@ -297,8 +297,6 @@ class _Rules:
                 return self._finished(status.exit_code or 0, event.diagnosis)
             case Ending.FAILED:
                 return self._agent_failed(failure, then)
-            case Ending.REJECTED if report := status.second_gate:
-                return self._with(gate=report)._rejected(tuple(report.failures), report.blame)
             case Ending.SETUP_FAILED:
                 code = status.exit_code
                 message = f"Setup failed with exit code {code}." if code else "Setup failed."

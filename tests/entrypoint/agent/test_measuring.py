@@ -10,14 +10,12 @@ from podguard_entrypoint.agent.state import AgentState
 from podguard_entrypoint.agent.usage import Reading, Sampler, UsageTotals
 from podguard_entrypoint.child import Child
 from podguard_entrypoint.gate.facts import DownloadSource
-from podguard_entrypoint.gate.kernels.steps import Step, StepOutcome
 from podguard_entrypoint.gate.probes import download_rate, resources
 from podguard_entrypoint.gate.probes.download_rate import measure
 from podguard_entrypoint.gate.probes.processes import Family, Work
-from podguard_entrypoint.gate.rules.health import judge_speeds, tflops_in
 from tests.support import eventually, write
 from tests.support.downloads import Downloads
-from tests.support.machines import card, gate
+from tests.support.machines import card, environment, gate
 
 FLOOR = 1e6
 CGROUP = "sys/fs/cgroup/"
@@ -43,21 +41,13 @@ def test_ram_and_cpus_are_the_containers_and_not_the_hosts(files, cpus, gib):
 
 @pytest.mark.parametrize(("fault", "check"), [("power-capped", "power"), ("narrow-pcie", "pcie")])
 def test_a_held_back_gpu_warns_only_where_it_is_rented(fault, check):
+    python = environment("env", {})
+
     def warnings(**env):
-        verdict = gate("--static", env={**card(fault=fault), **env})
+        verdict = gate("--python", python, env={**card(fault=fault), **env})
         return [f["check"] for f in verdict.with_status("warn") if f["blame"] == "host"]
 
     assert (warnings(), warnings(RUNPOD_POD_ID="abc", PODGUARD_ON_FAIL="exit")) == ([], [check])
-
-
-@pytest.mark.parametrize(
-    ("figures", "status"),
-    [([160.2], "pass"), ([160, 150], "pass"), ([160, 160, 90], "warn"), ([], "skipped")],
-)
-def test_the_gpus_of_a_pod_are_compared_with_each_other(figures, status):
-    finding = judge_speeds(StepOutcome(Step("speed"), "ok", figures=figures))
-    assert (finding.status, tflops_in([finding])) == (status, [round(each) for each in figures])
-    assert ("GPU 2 has 56% of the speed of GPU 0" in finding.message) == (status == "warn")
 
 
 @pytest.fixture
@@ -131,6 +121,7 @@ def test_no_answer_is_told_from_a_missing_certificate():
 
 STILL = Work(cpu_seconds=9, read=10**6, written=10**6, page_faults=5, ram=10**9)
 IDLE_GPU = {"percent": 0, "memory": 10**9, "watts": 30, "ecc_errors": 0}
+IDLE_GPU.update(memory_percent=0, power_limit=300)
 
 
 def after(*changes):
@@ -193,7 +184,7 @@ def test_what_a_hung_job_also_shows_is_no_sign_of_life(change):
 
 
 def test_means_peaks_and_new_errors():
-    busy = {"percent": 90, "memory": 8 * 10**9, "watts": 300, "ecc_errors": 2}
+    busy = {**IDLE_GPU, "percent": 90, "memory": 8 * 10**9, "watts": 300, "ecc_errors": 2}
     usage = after({"gpus": [IDLE_GPU] * 2}, {"gpus": [busy, IDLE_GPU]}, {"gpus": ()})
     assert (usage.mean_gpu_percent, usage.mean_watts, usage.gpu_percent) == (22.5, 195, None)
     assert (usage.peak_gpu_memory, usage.gpus_used, usage.new_ecc_errors) == (8 * 10**9, 1, 2)

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from podguard_entrypoint.gate.binaries import offload as decompress
 from podguard_entrypoint.gate.binaries import read_library, read_stream
-from podguard_entrypoint.gate.kernels.ptx_kernel import PTX
 from podguard_entrypoint.gate.probes.native_code import read_program
 from tests.support import binaries, parts, run, write
 
@@ -66,14 +65,6 @@ def test_follows_a_program_to_the_library_that_has_its_kernels():
     (library,) = read_program("./main")
     assert library.path.endswith("libkernels.so")
     assert library.common_targets == ("sm_75",)
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
-def test_nvidias_assembler_accepts_the_smoke_tests_ptx(arch):
-    write({"probe.ptx": PTX.format(target="sm_50")})
-    done = run(parts.cuda_tool("ptxas"), f"-arch={arch}", "probe.ptx")
-    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.heavy

@@ -25,7 +25,7 @@ from podguard_entrypoint.gate.report import conclude
 from podguard_entrypoint.gate.rules.health import judge_host
 from podguard_entrypoint.gate.rules.smoke import judge_smoke
 from podguard_entrypoint.gate.rules.workspace import judge_workspace
-from tests.support import binaries, parts, write
+from tests.support import binaries, write
 from tests.support.machines import ENTRYPOINT, card, environment, gate, torch_files
 
 RENTED = {"RUNPOD_POD_ID": "pod", "RUNPOD_GPU_COUNT": "2", "PODGUARD_STEP_TIMEOUT": "12s"}
@@ -114,31 +114,20 @@ def test_another_cudnn_is_the_images_fault():
     assert smoke_report("convolution", "error", error).verdict == "warn", "for a job without any"
 
 
-@pytest.mark.heavy
-def test_a_hanging_all_reduce_names_its_cure():
-    """one-click-llms 15."""
-    env = {**card(fault="nccl-hang", count=2), "PODGUARD_STEP_TIMEOUT": "30s"}
-    verdict = gate("--python", parts.cuda_python(), env=env)
-    assert verdict.exit_code == 82, verdict
-    assert "Set NCCL_P2P_DISABLE=1" in verdict.text
-
-
 @pytest.mark.parametrize(
     ("name", "error", "with_a_sound_driver"),
     [
         ("convolution", "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED", "image"),
         ("matmul", "CUDA error: CUBLAS_STATUS_INTERNAL_ERROR", "image"),
-        ("all_reduce", "NCCL Error 2: unhandled system error", "config"),
     ],
 )
 def test_the_drivers_kernel_tells_a_bad_host_from_a_bad_build(name, error, with_a_sound_driver):
-    needs = Needs(features=frozenset({"convolution", "multi_gpu"}))
+    needs = Needs(features=frozenset({"convolution"}))
     outcomes = (
         StepOutcome(Step(name), "error", error, driver_works=works) for works in (True, False)
     )
     reports = [conclude(judge_smoke([outcome], needs)) for outcome in outcomes]
     assert [report.blame for report in reports] == [with_a_sound_driver, "host"]
-    assert "--shm-size" not in reports[0].findings[0].fix
 
 
 def test_a_torch_whose_cudnn_does_not_start_is_not_the_hosts_fault():
@@ -212,8 +201,8 @@ def test_an_amd_card_whose_memory_is_taken():
         ({"memory": 24 * GIB, "mig": True}, "fail"),
         ({"health": Health(remap_failed=True)}, "fail"),
         ({"health": Health(remap_pending=True)}, "warn"),
-        ({"health": Health(needs_recovery=True)}, "fail"),
-        ({"health": Health(slowed_down=True)}, "warn"),
+        ({"health": Health(recovery_action=1)}, "fail"),
+        ({"health": Health(throttle_reasons=0x80)}, "warn"),
         ({"health": Health(fault=15)}, "fail"),
         ({"health": Health(used_memory=GIB)}, "pass"),
     ],

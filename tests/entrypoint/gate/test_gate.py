@@ -46,7 +46,8 @@ def test_a_healthy_stock_install_passes_every_kernel_on_every_gpu():
     verdict = gate(
         "--python", parts.cuda_python(), env=card(90, "NVIDIA H100", count=2, targets=targets)
     )
-    steps = "elementwise matmul fp16 bf16 convolution attention nvrtc nms peer_copy all_reduce"
+    steps = """elementwise matmul fp16 bf16 outer_product convolution convolution_backward attention
+        nvrtc nms large_matmul memory host_copy peer_copy all_reduce"""
     passed = {finding["check"] for finding in verdict.with_status("pass")}
     assert {f"smoke.{step}" for step in steps.split()} <= passed
     assert verdict.exit_code == 0
@@ -191,6 +192,7 @@ def test_a_cpu_only_torch_is_the_images_fault():
         (["--on-fail", "explode"], {}),
         (["--expect-gpu", "rtx 9999"], {}),
         (["--unheard-of"], {}),
+        (["--allow", "everything"], {}),
         ([], {"PODGUARD_STATIC": "perhaps"}),
         ([], {"PODGUARD_STEP_TIMEOUT": "soon"}),
     ],

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from podguard.model.store import Store
-from podguard.providers.sim.scenario import GpuSpec, ImageSpec
+from podguard.providers.sim.scenario import GpuSpec, HostSpec, ImageSpec
 from tests.support import eventually, write
 from tests.support.disks import small_disk
 from tests.support.rentals import (
@@ -36,6 +36,17 @@ open("log", "w").write("so far")
 worker = multiprocessing.get_context("fork").Process(target=load_batch)
 worker.start(), print("ready"), first_forward_pass(worker)
 """
+RANKS = """\
+import os, sys, time, torch
+def meet_the_others(): torch.distributed.all_reduce(values)
+torch.distributed.init_process_group("nccl")
+values = torch.ones(4, device=f"cuda:{os.environ['LOCAL_RANK']}")
+if os.environ["RANK"] == "1" or sys.argv[1]:
+    meet_the_others()
+for _ in range(12):
+    open("checkpoint", "w").write("x"), time.sleep(1)
+sys.exit(3)
+"""
 FOR_A_WHILE = """\
 import os, subprocess, sys, time, urllib.request
 until = time.monotonic() + 9
@@ -57,6 +68,18 @@ def test_a_hung_job_is_ended_collected_and_shown_where_it_hung(cloud, webhook):
     assert "line 2 in load_batch" in worker
     assert "line 3 in first_forward_pass" in main
     assert (posts[-1]["outcome"], "alert" in posts[-1]) == ("idle", False)
+
+
+@pytest.mark.parametrize("hangs", ["yes", ""])
+def test_ranks_that_spin_are_ended_unless_they_wait_for_one_that_saves(cloud, hangs):
+    cloud(gpus=(GpuSpec(A40, 0.4, hosts=(HostSpec(fault="spins"),)),), images=WITH_TORCH)
+    write({"job.py": RANKS})
+    command = ("python", "-m", "torch.distributed.run", "--nproc-per-node=2", "job.py", hangs)
+    done = podguard("run", "--gpu-count", "2", "--idle-timeout", "6s", "--", *command)
+    assert done.returncode == (86 if hangs else 1), done.stderr
+    assert ("seems to hang" in done.stderr, "in meet_the_others" in done.stderr) == (
+        bool(hangs),
+    ) * 2
 
 
 def test_so_it_is_with_the_launcher_gone(cloud):

@@ -16,7 +16,8 @@ from tests.support.plans import dry_run, quote_for
 from tests.support.rentals import A40, RTX_4090, RTX_5090, attempts, run_job, said, supervise_here
 
 slow = pytest.mark.slow
-CAPPED = HostSpec(fault="power-capped")
+BRAKED, CAPPED = HostSpec(fault="power-brake"), HostSpec(fault="power-capped")
+WITH_TORCH = (ImageSpec(torch="2.4.1+cu124"),)
 REPLACED = ["poor-host", "finished"]
 
 
@@ -34,20 +35,60 @@ def warnings():
 
 
 @pytest.mark.parametrize("provider", ["vast", pytest.param("runpod", marks=slow)])
-def test_a_card_capped_at_200_watts_is_replaced(cloud, provider):
-    hosts(cloud, CAPPED, HostSpec(), provider=provider)
+def test_a_card_under_a_power_brake_is_replaced_before_the_upload(cloud, provider):
+    hosts(cloud, BRAKED, HostSpec(), provider=provider)
     done = run_job("print('once')")
-    first, second = done.report["attempts"]
+    first, _ = done.report["attempts"]
     assert (done.returncode, done.stdout, done.report["warnings"]) == (0, "once\n", [])
     assert (first["reason"], first["blame"]) == ("poor-host", "host")
-    assert "capped at 200 of its 350 W" in first["message"]
-    assert [a["machine"]["power_limit_watts"] for a in (first, second)] == [[200], [350]]
+    assert "power brake. --allow throttling accepts that" in first["message"]
     assert done.stderr.count("Uploaded") == 1
 
 
 @slow
+def test_a_card_capped_at_200_watts_is_replaced(cloud):
+    gpus = (GpuSpec(RTX_4090, 0.4, hosts=(CAPPED, HostSpec())),)
+    cloud(provider="vast", gpus=gpus, images=WITH_TORCH)
+    done = run_job("import torch; print('once')")
+    first, second = done.report["attempts"]
+    assert (done.stdout, first["reason"], done.report["warnings"]) == ("once\n", "poor-host", [])
+    assert "53% of the matmul speed of a good one, under its power cap" in first["message"]
+    assert [a["machine"]["power_limit_watts"] for a in (first, second)] == [[200], [350]]
+    assert [a["machine"]["tflops"] for a in (first, second)] == [[84.5], [159]]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("host", "price", "options", "words"),
+    [
+        (HostSpec(watts=243), 0.4, [], "capped at 243 of its 350 W"),
+        (CAPPED, 0.8, [], "a better host costs $0.8"),
+        (CAPPED, 0.5, ["--timeout", "5s"], "a better host costs $0.5"),
+        (CAPPED, 0.4, ["--allow", "speed"], "53% of the matmul speed"),
+    ],
+    ids=["a small loss", "a dear way out", "a short job", "allowed"],
+)
+def test_a_cap_only_warns_unless_the_loss_is_worth_the_move(cloud, host, price, options, words):
+    gpus = (GpuSpec(RTX_4090, 0.4, hosts=(host,)), GpuSpec("NVIDIA L40S", price + 0.01))
+    cloud(gpus=gpus, images=WITH_TORCH, boot_seconds=3)
+    done = run_job("exit()\nimport torch", *options)
+    assert [attempt["reason"] for attempt in done.report["attempts"]] == ["finished"]
+    assert words in done.stderr
+
+
+@slow
+@pytest.mark.parametrize("fault", ["slow", "overheats"])
+def test_a_host_that_shows_itself_poor_under_load_never_gets_the_job(cloud, fault):
+    hosts(cloud, HostSpec(fault=fault), HostSpec(), images=WITH_TORCH)
+    done = run_job("import torch; print('once')")
+    assert [attempt["reason"] for attempt in done.report["attempts"]] == REPLACED
+    assert done.stdout == "once\n"
+
+
+@slow
 def test_a_poor_machine_goes_last_in_later_runs_and_is_still_to_be_had(cloud):
-    cloud(provider="vast", gpus=(GpuSpec(A40, 0.4, hosts=(CAPPED,)), GpuSpec(RTX_4090, 0.9)))
+    slow_one = GpuSpec(A40, 0.3, hosts=(HostSpec(fault="slow"),))
+    cloud(provider="vast", gpus=(slow_one, GpuSpec(RTX_4090, 0.9)))
     assert supervise_here("").outcome == "succeeded"
     assert "since a better host costs $0.9" in warnings()
     assert dry_run("job.py").gpus == ["RTX 4090", "RTX 4090", "A40"]
@@ -68,15 +109,15 @@ def test_a_poor_machine_goes_last_in_later_runs_and_is_still_to_be_had(cloud):
     ],
 )
 def test_slow_is_not_broken(cloud, provider, count, options, pods, why):
-    hosts(cloud, *[CAPPED] * count, provider=provider, images=(ImageSpec(size_gb=9),))
+    hosts(cloud, *[BRAKED] * count, provider=provider, images=(ImageSpec(size_gb=9),))
     assert supervise_here("", *options).outcome == "succeeded"
     assert attempts("reason") == ["poor-host"] * (pods - 1) + ["finished"]
-    assert f"200 of its 350 W. The run goes on there, since {why}" in warnings()
+    assert f"--allow throttling accepts that. The run goes on there, since {why}" in warnings()
 
 
 @slow
 def test_on_runpod_another_data_centre_is_asked_for(cloud):
-    simulator = hosts(cloud, CAPPED, CAPPED, HostSpec(datacenter="US-TX-3"), provider="runpod")
+    simulator = hosts(cloud, BRAKED, BRAKED, HostSpec(datacenter="US-TX-3"), provider="runpod")
     supervise_here("")
     assert attempts("reason") == REPLACED
     assert list(simulator.world.pods.values())[1].request["dataCenterIds"] == ["US-TX-3"]
@@ -85,14 +126,14 @@ def test_on_runpod_another_data_centre_is_asked_for(cloud):
 @slow
 def test_if_the_other_data_centre_has_no_card_after_all_the_poor_one_will_do(cloud):
     faults = (Fault("no-capacity", skip=1),)
-    hosts(cloud, CAPPED, HostSpec(datacenter="US-TX-3"), provider="runpod", faults=faults)
+    hosts(cloud, BRAKED, HostSpec(datacenter="US-TX-3"), provider="runpod", faults=faults)
     assert supervise_here("").outcome == "succeeded"
     assert "no-capacity" in [attempt.reason for attempt in Store().find("id").attempts]
 
 
 @slow
 def test_a_host_is_not_given_up_for_one_that_would_rank_behind_it(cloud):
-    gpus = (GpuSpec(A40, 0.4, hosts=(CAPPED,)), GpuSpec(RTX_5090, 0.5))
+    gpus = (GpuSpec(A40, 0.4, hosts=(BRAKED,)), GpuSpec(RTX_5090, 0.5))
     image = ImageSpec(torch="2.4.1+cu124", targets="sm_86 compute_86")
     cloud(provider="vast", gpus=gpus, images=(image,))
     supervise_here("")

@@ -1,4 +1,4 @@
-"""The child process that imports the job's GPU packages, and runs an operation through each.
+"""The worker that imports the job's GPU packages, and runs an operation through each.
 
 They share one process, as in the job, since one package may load the libraries that another needs.
 """
@@ -28,9 +28,9 @@ _SHAPES = {
 }
 
 
-def work(steps: list[list[Any]], send: Send) -> None:
+def work(_: object, send: Send) -> None:
     os.environ.update(_MODEST)
-    perform(steps, _run, send)
+    perform(_run, send)
 
 
 def _jax(_: str) -> None:
@@ -98,7 +98,7 @@ def _run(step: Step) -> None:
             _FRAMEWORKS[step.name](step.subject)
         else:
             kernels = TorchKernels()
-            kernels.load("")
+            kernels.import_torch("")
             getattr(kernels, step.name)("cuda:0")
     except TypeError as error:
         raise AbsentError(f"this version takes other arguments ({error})") from None

@@ -1,31 +1,48 @@
-"""The steps of a smoke test and their outcomes, as both processes know them."""
+"""The steps of a smoke test and their outcomes, as the gate and its workers know them."""
 
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple
 
-from ...child import Send
+from ...child import Send, orders
+from ..facts import NOTHING
+
+UNDER_LOAD = ("large_matmul", "memory", "host_copy")
 
 
 class Step(NamedTuple):
     name: str
     gpu: int = 0
     subject: str = ""
-    """The name to import, or the way in which the job uses a package."""
+    """The name to import, the way in which the job uses a package, or a folder to meet in."""
+
+
+class Setting(NamedTuple):
+    """What a worker is told of the machine."""
+
+    gpus: int = 1
+    is_shared: bool = True
 
 
 class StepOutcome(NamedTuple):
     step: Step
     result: str
-    """`ok`, `absent`, `wrong`, `cpu`, `error`, `hang` or `crash`."""
+    """`ok`, `absent`, `wrong`, `cpu`, `error`, `hang`, `crash`, `compiling` or `no_room`."""
     detail: str = ""
     seconds: float = 0
+    figures: Mapping[str, float] = NOTHING
+    """What the step has measured."""
+    transport: str = ""
+    """How an all-reduce got from one GPU to another."""
+    earlier: StepOutcome | None = None
+    """The failure of which this was a second try."""
     cured_by: str | None = None
+    """A NAME=VALUE that the second try had, and the first did not."""
+    passed_elsewhere: bool = False
+    """Whether it passed on another GPU of the same model."""
     driver_works: bool = False
     """Whether, after this failure, a kernel that needs only the driver was seen to run."""
-    figures: Sequence[float] = ()
-    """What the step has measured."""
 
     @property
     def failed(self) -> bool:
@@ -44,13 +61,13 @@ class AbsentError(Exception):
     """The card or the environment does not have what the step tests."""
 
 
-def perform(steps: Sequence[Sequence[Any]], run: Callable[[Step], Any], send: Send) -> None:
-    """Report on steps in turn, and stop at a failure: a CUDA context stays failed."""
-    for step in steps:
+def perform(run: Callable[[Step], Any], send: Send) -> None:
+    """Do each step that the gate asks for, and stop at a failure: a CUDA context stays failed."""
+    for step in map(Step._make, orders()):
         started = time.monotonic()
         result, detail, figures = "ok", "", None
         try:
-            figures = run(Step(*step))
+            figures = run(step)
         except AbsentError as error:
             result, detail = "absent", str(error)
         except WrongResultError as error:
@@ -60,6 +77,6 @@ def perform(steps: Sequence[Sequence[Any]], run: Callable[[Step], Any], send: Se
         except Exception as error:
             result, detail = "error", f"{type(error).__name__}: {error}"
         seconds = time.monotonic() - started
-        send({"result": result, "detail": detail, "seconds": seconds, "figures": figures or ()})
-        if StepOutcome(Step(*step), result).failed:
+        send({"result": result, "detail": detail, "seconds": seconds, "figures": figures or {}})
+        if StepOutcome(step, result).failed:
             return

@@ -1,4 +1,4 @@
-"""The child process that tests GPUs through the job's own torch.
+"""The worker that tests a GPU through the job's own torch.
 
 Inputs are small integers, whose sums and products every dtype holds exactly, TF32 included.
 Where an algorithm may round all the same, the tolerance follows from the dtype.
@@ -6,6 +6,7 @@ Where an algorithm may round all the same, the tolerance follows from the dtype.
 
 from __future__ import annotations
 
+import datetime
 import glob
 import importlib
 import importlib.util
@@ -14,32 +15,41 @@ import tempfile
 from typing import Any, Callable
 
 from ...child import Send
-from .steps import AbsentError, Step, WrongResultError, perform
+from . import load, nccl
+from .steps import UNDER_LOAD, AbsentError, Setting, Step, WrongResultError, perform
+from .torch_card import TorchCard
 
 _TEN_BIT_EPSILON = 2.0**-10  # of fp16, and of the TF32 through which cuDNN takes fp32
-_SIDES = (64, 128, 256, 512, 1024, 2048, 4096)
-_LONG_ENOUGH, _ROUND, _ROUNDS = 0.002, 0.04, 5  # in seconds, but for the last
+_LEFT_TO_THE_GATE = datetime.timedelta(hours=1)
+_ALL_REDUCES, _SMALLER_IF_SHARED = 5, 8
 
 
-def work(steps: list[list[Any]], send: Send) -> None:
-    kernels = TorchKernels()
+def work(setting: list[Any], send: Send) -> None:
+    kernels = TorchKernels(Setting(*setting))
 
     def run(step: Step) -> Any:
-        return getattr(kernels, step.name)(f"cuda:{step.gpu}")
+        gpu = f"cuda:{step.gpu}"
+        if step.name in UNDER_LOAD:
+            return kernels.under_load(gpu, step.name)
+        return getattr(kernels, step.name)(gpu, *filter(None, [step.subject]))
 
-    perform(steps, run, send)
+    perform(run, send)
 
 
 class TorchKernels:
-    """A method for each step, which takes the device. `load` comes first."""
+    """A method for each step, which takes the device. `import_torch` comes first."""
 
     torch: Any
 
-    def load(self, _: str) -> None:
+    def __init__(self, setting: Setting | None = None) -> None:
+        self._setting = setting or Setting()
+
+    def import_torch(self, _: str) -> None:
         self.torch = importlib.import_module("torch")
         self.torch.set_num_threads(1)  # a container's share is far below the cores that it sees
 
     def elementwise(self, gpu: str) -> None:
+        self.torch.cuda.set_device(gpu)  # or each worker would also take memory on the first
         a, b = self._integers(4096), self._integers(4096, salt=1)
         self._compare(a.to(gpu) * b.to(gpu) + 3, a * b + 3)
 
@@ -54,19 +64,21 @@ class TorchKernels:
         self._need_capability(gpu, (8, 0), "bf16")
         self._matmul(gpu, self.torch.bfloat16)
 
-    def convolution(self, gpu: str) -> None:
-        def passes(image: Any, weight: Any) -> tuple[Any, Any, Any]:
-            image, weight = image.clone().requires_grad_(), weight.clone().requires_grad_()
-            output = self.torch.nn.functional.conv2d(image, weight, padding=1)
-            output.sum().backward()
-            return output.detach(), image.grad, weight.grad
+    def outer_product(self, gpu: str) -> None:
+        """Rotary embeddings have this shape, for which torch 2.14 compiles a Triton kernel."""
+        a, b = self._integers(2, 32, 1), self._integers(2, 1, 16, salt=1)
+        self._compare(self.torch.bmm(a.to(gpu), b.to(gpu)), a * b)
 
-        image, weight = self._integers(2, 8, 8, 8), self._integers(8, 8, 3, 3, salt=1)
-        expected = passes(image.double(), weight.double())
-        # Winograd and FFT algorithms round in proportion to the sum of the terms' magnitudes.
-        bounds = passes(image.abs().double(), weight.abs().double())
-        for got, want, bound in zip(passes(image.to(gpu), weight.to(gpu)), expected, bounds):
-            self._compare(got, want, 8 * _TEN_BIT_EPSILON * float(bound.max()))
+    def convolution(self, gpu: str) -> None:
+        self._convolution(gpu, lambda *inputs: [self.torch.conv2d(*inputs, padding=1)])
+
+    def convolution_backward(self, gpu: str) -> None:
+        def gradients(*inputs: Any) -> list[Any]:
+            image, weight = (each.clone().requires_grad_() for each in inputs)
+            self.torch.conv2d(image, weight, padding=1).sum().backward()
+            return [image.grad, weight.grad]
+
+        self._convolution(gpu, gradients)
 
     def attention(self, gpu: str) -> None:
         attend = getattr(self.torch.nn.functional, "scaled_dot_product_attention", None)
@@ -123,48 +135,55 @@ class TorchKernels:
             add_one[(1,)](on_gpu)
         self._compare(on_gpu, values + 1)
 
-    def peer_copy(self, gpu: str) -> None:
-        values = self._integers(1 << 16)
-        self._compare(values.to("cuda:0").to(gpu), values)
+    def under_load(self, gpu: str, name: str) -> Any:
+        card = TorchCard(self.torch, gpu)
+        figures = getattr(load.Load(card, is_shared=self._setting.is_shared), name)()
+        self.torch.cuda.empty_cache()
+        return figures
 
-    def all_reduce(self, last: str) -> None:
-        nccl = importlib.import_module("torch.cuda.nccl")
-        parts = [self._integers(1 << 18, salt=n) for n in range(self.torch.device(last).index + 1)]
-        on_gpus = [part.to(f"cuda:{index}") for index, part in enumerate(parts)]
-        if not nccl.is_available(on_gpus):
+    def peer_copy(self, first: str) -> None:
+        for index in range(1, self._setting.gpus):
+            values = self._integers(1 << 16, salt=index)
+            there = values.to(first).to(f"cuda:{index}")
+            self._compare(there, values)
+            self._compare(there.to(first), values)
+
+    def all_reduce(self, gpu: str, folder: str) -> dict[str, float]:
+        """Take part in one, and return the bus bandwidth, as NVIDIA's nccl-tests define it."""
+        torch, group, count = self.torch, self.torch.distributed, self._setting.gpus
+        if not (group.is_available() and group.is_nccl_available()):
             raise AbsentError("this PyTorch has no NCCL")
-        nccl.all_reduce(on_gpus)
-        for tensor in on_gpus:
-            self._compare(tensor, sum(parts))
+        rank = torch.device(gpu).index
+        nccl.log_into(folder, rank)
+        torch.cuda.set_device(gpu)
+        store = group.FileStore(os.path.join(folder, "store"), count)
+        group.init_process_group(
+            "nccl", store=store, rank=rank, world_size=count, timeout=_LEFT_TO_THE_GATE
+        )
+        parts = [self._integers(1021, salt=each) for each in range(count)]
+        size = load.BLOCK // (_SMALLER_IF_SHARED if self._setting.is_shared else 1)
+        repeats = max(size // 4 // len(parts[0]), 1)
+        own, expected = (
+            each.to(gpu).repeat(repeats) for each in (parts[rank], torch.stack(parts).sum(0))
+        )
 
-    def speed(self, last: str) -> list[float]:
-        """Return each GPU's TFLOPS. All work at once, as they will under a job.
+        def seconds() -> float:
+            values = own.clone()
+            taken = load.timed(lambda: group.all_reduce(values), torch.cuda.synchronize)
+            if (values != expected).any():
+                raise WrongResultError("the sum differs from the CPU's")
+            return taken
 
-        The best of some rounds counts, since an idle GPU takes a moment to raise its clock.
-        """
-        gpus = [f"cuda:{index}" for index in range(self.torch.device(last).index + 1)]
-        for side in _SIDES:
-            matrices = [self.torch.randn(side, side, device=gpu).half() for gpu in gpus]
-            self._time_matmuls(matrices, 1)  # the first loads the kernel
-            if (once := max(self._time_matmuls(matrices, 1))) >= _LONG_ENOUGH:
-                break
-        count = min(max(int(_ROUND / once), 1), 200)
-        rounds = [self._time_matmuls(matrices, count) for _ in range(_ROUNDS)]
-        return [2 * side**3 * count / min(seconds) / 1e12 for seconds in zip(*rounds)]
+        fastest = min(seconds() for _ in range(_ALL_REDUCES))
+        return {"gb_per_s": 4 * len(own) * 2 * (count - 1) / count / fastest / 1e9}
 
-    def _time_matmuls(self, matrices: list[Any], count: int) -> list[float]:
-        cuda, events = self.torch.cuda, []
-        for index, matrix in enumerate(matrices):
-            with cuda.device(index):
-                start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-                start.record()
-                for _ in range(count):
-                    matrix @ matrix
-                end.record()
-                events.append((start, end))
-        for _, end in events:
-            end.synchronize()
-        return [max(start.elapsed_time(end), 1e-3) / 1000 for start, end in events]
+    def _convolution(self, gpu: str, passes: Callable[..., list[Any]]) -> None:
+        image, weight = self._integers(2, 8, 8, 8), self._integers(8, 8, 3, 3, salt=1)
+        expected = passes(image.double(), weight.double())
+        # Winograd and FFT algorithms round in proportion to the sum of the terms' magnitudes.
+        bounds = passes(image.abs().double(), weight.abs().double())
+        for got, want, bound in zip(passes(image.to(gpu), weight.to(gpu)), expected, bounds):
+            self._compare(got, want, 8 * _TEN_BIT_EPSILON * float(bound.max()))
 
     def _attention(self, gpu: str, attend: Callable[..., Any]) -> None:
         half = self.torch.cuda.get_device_capability(gpu) >= (7, 0)

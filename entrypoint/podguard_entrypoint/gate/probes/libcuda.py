@@ -6,7 +6,7 @@ import ctypes
 import sys
 from typing import Any
 
-NOT_SUPPORTED = 801
+OUT_OF_MEMORY, NOT_SUPPORTED = 2, 801
 
 
 class CudaError(Exception):
@@ -35,6 +35,13 @@ class Libcuda:
 
     def device(self, index: int) -> Any:
         return self.get("cuDeviceGet", ctypes.c_int, index)
+
+    def enter(self, device: Any) -> None:
+        """Make a GPU the one that later calls work on."""
+        self.call("cuCtxSetCurrent", self.get("cuDevicePrimaryCtxRetain", ctypes.c_void_p, device))
+
+    def allocate(self, size: int) -> Any:
+        return self.get("cuMemAlloc_v2", ctypes.c_uint64, ctypes.c_size_t(size))
 
     def capability(self, device: Any) -> tuple[int, int]:
         major, minor = (self.get("cuDeviceGetAttribute", ctypes.c_int, n, device) for n in (75, 76))

@@ -23,7 +23,9 @@ _FEATURES = {
     "own_loading": r"\bCDLL\(|LoadLibrary\(|LD_LIBRARY_PATH|LD_PRELOAD",
     "sets_variables": r"environ(\[.*\] *=[^=]|\.(setdefault|update|pop))|putenv",
     "preload_dlls": r"preload_dlls",
+    "backward": r"\.backward\(|autograd\.grad|\bTrainer\b|\.fit\(",
     "multi_gpu": r"torch\.distributed|DataParallel|cuda:[1-9]|device_map",
+    "peer_copy": r"\bDataParallel|cuda[:(][1-9]|device_map\W+(auto|balanced|sequential)",
 }
 _BUILT_ON_TORCH = re.compile(
     "torch|transformers|diffusers|lightning|accelerate|timm|peft|trl|ultralytics|whisper|fastai"

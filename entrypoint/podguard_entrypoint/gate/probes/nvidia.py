@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from typing import Any
+from typing import Any, Sequence
 
-from ...child import Send
+from ...child import Send, orders
 from .libcuda import CudaError, Libcuda
 from .nvml import Nvml
 
 
-def work(_: None, send: Send) -> None:
-    """Send facts as they come, so that a hang loses only the later ones."""
+def work(claims: Sequence[int], send: Send) -> None:
+    """Report on the machine, and then on the health of whichever GPUs the parent asks about."""
+    if nvml := report(claims, send):
+        for uuids in orders():
+            send({"healths": [nvml.health(uuid) for uuid in uuids]})
+
+
+def report(claims: Sequence[int], send: Send) -> Nvml | None:
+    """Send facts as they come, so that a hang loses only the later ones.
+
+    `claims` has, for each GPU, the bytes to allocate in order to see if they are really taken.
+    """
     send({"started": True})
     try:
         cuda = Libcuda()
     except OSError:
         send({"done": True})
-        return
+        return None
     gpus = []
     try:
         send({"library": _loaded_from()})
@@ -34,7 +44,23 @@ def work(_: None, send: Send) -> None:
     for gpu in gpus:
         # NVML describes the whole card, which a slice shares with other people.
         gpu["health"] = {} if gpu["mig"] else nvml.health(gpu["uuid"])
+    for index, (gpu, size) in enumerate(zip(gpus, claims)):
+        if size and _can_allocate(cuda, index, size):
+            gpu["health"]["used_memory"] = None
     send({"gpus": gpus, "version": nvml.driver_version(), "listed": nvml.count(), "done": True})
+    return nvml
+
+
+def _can_allocate(cuda: Libcuda, index: int, size: int) -> bool:
+    device, is_free = cuda.device(index), False
+    with contextlib.suppress(CudaError):
+        cuda.enter(device)
+        try:
+            cuda.call("cuMemFree_v2", cuda.allocate(size))
+            is_free = True
+        finally:
+            cuda.call("cuDevicePrimaryCtxRelease_v2", device)
+    return is_free
 
 
 def _describe(cuda: Libcuda, index: int) -> dict[str, Any]:

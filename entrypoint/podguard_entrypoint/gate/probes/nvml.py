@@ -12,7 +12,6 @@ from ...child import Send
 _POWER, _LOST, _RESET_NEEDED = 8, 15, 16
 _UNCORRECTED, _VOLATILE = 1, 0
 _COMPUTE_PROHIBITED = 2
-_SLOWDOWNS = 0x8 | 0x40 | 0x80  # hardware, thermal, power brake
 _RECOVERY_ACTION_FIELD = 230
 
 
@@ -67,7 +66,7 @@ class Nvml:
         self._fault = None
         if (device := self.device(uuid)) is None:
             return {}  # this also fails for another card's fault
-        remap_pending, remap_failed = self._remapped_rows(device)
+        uncorrectable_rows, remap_pending, remap_failed = self._remapped_rows(device)
         retiring = self._number("nvmlDeviceGetRetiredPagesPendingStatus", device)
         throttled = self._number("nvmlDeviceGetCurrentClocksThrottleReasons", device)
         if throttled is None:  # the older name is deprecated
@@ -78,9 +77,10 @@ class Nvml:
             "uncorrected_ecc": self._ecc_errors(device),
             "remap_failed": remap_failed,
             "remap_pending": remap_pending or bool(retiring),
-            "needs_recovery": self._needs_recovery(device),
+            "uncorrectable_rows": uncorrectable_rows,
+            "recovery_action": self._recovery_action(device),
             "compute_prohibited": mode == _COMPUTE_PROHIBITED,
-            "slowed_down": bool((throttled or 0) & _SLOWDOWNS),
+            "throttle_reasons": throttled,
             "power_limit": self._watts("nvmlDeviceGetEnforcedPowerLimit", device),
             "default_power_limit": self._watts("nvmlDeviceGetPowerManagementDefaultLimit", device),
             "pcie_width": self._number("nvmlDeviceGetCurrPcieLinkWidth", device),
@@ -92,9 +92,14 @@ class Nvml:
         """Return how busy a GPU is at this moment."""
         gpu_and_memory = (ctypes.c_uint * 2)()
         is_known = self._call("nvmlDeviceGetUtilizationRates", device, gpu_and_memory)
+        memory = self._used_memory(device)
+        if memory == 0:  # no process has it open, although some cards then show full use
+            gpu_and_memory[0] = 0
         return {
             "percent": gpu_and_memory[0] if is_known else None,
-            "memory": self._used_memory(device),
+            "memory_percent": gpu_and_memory[1] if is_known else None,
+            "memory": memory,
+            "power_limit": self._watts("nvmlDeviceGetEnforcedPowerLimit", device),
             "watts": self._watts("nvmlDeviceGetPowerUsage", device),
             "ecc_errors": self._ecc_errors(device),
         }
@@ -125,16 +130,16 @@ class Nvml:
         known = self._call("nvmlDeviceGetMemoryInfo", device, total_free_used)
         return int(total_free_used[2]) if known else None
 
-    def _remapped_rows(self, device: Any) -> tuple[bool | None, bool | None]:
+    def _remapped_rows(self, device: Any) -> tuple[int | None, bool | None, bool | None]:
         answers = [ctypes.c_uint() for _ in ("corrected", "uncorrected", "pending", "failed")]
         if not self._call("nvmlDeviceGetRemappedRows", device, *map(ctypes.byref, answers)):
-            return None, None
-        return bool(answers[2].value), bool(answers[3].value)
+            return None, None, None
+        return answers[1].value, bool(answers[2].value), bool(answers[3].value)
 
-    def _needs_recovery(self, device: Any) -> bool | None:
+    def _recovery_action(self, device: Any) -> int | None:
         field = _FieldValue(field=_RECOVERY_ACTION_FIELD)
         known = self._call("nvmlDeviceGetFieldValues", device, 1, ctypes.byref(field))
-        return bool(field.value) if known and not field.status else None
+        return int(field.value) if known and not field.status else None
 
 
 def work(order: dict[str, Any], send: Send) -> None:

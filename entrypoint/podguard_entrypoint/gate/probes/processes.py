@@ -62,6 +62,8 @@ class Member(NamedTuple):
     """With those of the children that it has waited for, as is the next."""
     page_faults: int
     ram: int
+    new_pages: int
+    """How many it has touched for the first time. A process that only spins touches none."""
 
 
 class Work(NamedTuple):
@@ -148,5 +150,6 @@ def _member(pid: int) -> Member | None:
             cpu_seconds=sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"),
             page_faults=int(fields[9]) + int(fields[10]),
             ram=int(fields[21]) * os.sysconf("SC_PAGE_SIZE"),
+            new_pages=int(fields[7]) + int(fields[8]),
         )
     return None

@@ -1,14 +1,10 @@
-"""Whether the host is sound, has what was rented, and is as fast as was paid for.
-
-Slow is not broken, so what is said of speed only warns.
-"""
+"""Whether the host is sound, and has what was rented."""
 
 from __future__ import annotations
 
 from typing import Iterator, Mapping, Sequence
 
-from ..facts import GIB, Gpu, Host, Rental
-from ..kernels.steps import StepOutcome
+from ..facts import GIB, Gpu, Health, Host, Rental
 from ..report import Finding
 from . import signatures
 
@@ -18,13 +14,17 @@ _NVML_FAULTS = {8: "is short of power", 15: "has fallen off the bus", 16: "needs
 _ANOTHER_HOST = "Use another machine, and report this one to its provider."
 # Catalogues count a gigabyte as 10^9 or 2^30 bytes, and ECC takes up to an eighth.
 _SHARE_OF_NOMINAL_VRAM = 0.8
-POWER = "power"
-"""The check whose warning makes a host a poor one."""
 SHARE_OF_POWER = 0.7  # an RTX 3090 at 57% of its power gave 53% of its speed
 _FEW_LANES = 4
-_SHARE_OF_THE_FASTEST = 0.75
-_LEAST_TFLOPS = 1.0  # below this, the time is mostly that of launching the kernel
-_FIX = "Prefer another machine."
+_RECOVER_LINKS_BETWEEN_MACHINES = 5
+_HARDWARE, _SOFTWARE_HEAT, _HARDWARE_HEAT, _POWER_BRAKE = 0x8, 0x20, 0x40, 0x80
+_THROTTLES = {
+    _POWER_BRAKE: "its machine's power brake",
+    _HARDWARE_HEAT: "heat",
+    _SOFTWARE_HEAT: "heat",
+    _HARDWARE: "heat or a lack of power",
+}
+PREFER_ANOTHER = "Prefer another machine."
 
 
 def judge_host(host: Host, rental: Rental | None, env: Mapping[str, str]) -> Iterator[Finding]:
@@ -38,50 +38,61 @@ def judge_host(host: Host, rental: Rental | None, env: Mapping[str, str]) -> Ite
         yield _fault(
             "gpu", f"{rental.gpus} GPUs were rented, but only {len(host.gpus)} can be used."
         )
+    if host.nvml_breakdown:
+        yield _without_nvml(host.nvml_breakdown)
     for index, gpu in enumerate(host.gpus):
-        label = f"GPU {index}, the {gpu},"
-        problems = [*_judge_memory(gpu, label, rental, host), *_judge_signals(gpu, label)]
+        label = _label(index, gpu)
+        problems = [*_judge_memory(gpu, label, rental, host), *_judge_signals(gpu.health, label)]
+        # The other reasons also show on a GPU that is idle, or is just changing its clock.
+        reasons = (gpu.health.throttle_reasons or 0) & (_POWER_BRAKE | _HARDWARE_HEAT)
+        problems += _judge_throttling(reasons, label)
+        if _is_rented(rental) and is_capped(gpu.health):
+            limit, default = gpu.health.power_limit, gpu.health.default_power_limit
+            problems.append(
+                _doubt("power", f"{label} is capped at {limit:.0f} of its {default:.0f} W.")
+            )
         memory = f"{gpu.memory / GIB:.0f} GiB" if gpu.memory else "memory of unknown size"
         kind = "a MIG slice of " if gpu.mig else ""
         yield Finding("gpu", "pass", f"GPU {index} is {kind}the {gpu}, with {memory}.")
         yield from problems
 
 
-def judge_limits(gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    """Warn of what the host holds back from rented GPUs. One's own may be capped on purpose."""
-    for index, gpu in enumerate(gpus):
-        health, label = gpu.health, f"GPU {index}, the {gpu},"
-        limit, default = health.power_limit, health.default_power_limit
-        if limit and default and limit < default * SHARE_OF_POWER:
-            message = f"{label} is capped at {limit:.0f} of its {default:.0f} W."
-            yield Finding(POWER, "warn", message, _FIX, "host")
-        lanes, most = health.pcie_width, health.max_pcie_width
-        if lanes and most and lanes <= _FEW_LANES and lanes < most:
+def judge_readings(
+    host: Host, readings: Sequence[Sequence[Health] | None], rental: Rental | None
+) -> Iterator[Finding]:
+    """Judge what NVML has said of the GPUs under load, and in the last reading, after it."""
+    if None in readings:
+        yield _without_nvml("stopped answering under load")
+    for index, (gpu, *healths) in enumerate(zip(host.gpus, *filter(None, readings))):
+        if not healths:
+            return
+        label, loaded = _label(index, gpu), healths[:-1]
+        yield from _judge_signals(healths[-1], label)
+        seen = [health.throttle_reasons or 0 for health in loaded]
+        lasting = (bit for bit in _THROTTLES if 2 * sum(bool(r & bit) for r in seen) > len(seen))
+        yield from _judge_throttling(sum(lasting), label)
+        # An idle link may narrow.
+        lanes, most = max(each.pcie_width or 0 for each in healths), gpu.health.max_pcie_width or 0
+        if _is_rented(rental) and 0 < lanes <= _FEW_LANES and lanes < most:
             message = f"{label} has {lanes} of its {most} PCIe lanes, so copies to it are slow."
-            yield Finding("pcie", "warn", message, _FIX, "host")
+            yield _doubt("pcie", message)
 
 
-def judge_speeds(outcome: StepOutcome) -> Finding:
-    """Report the timed matmuls, and compare the GPUs with each other."""
-    tflops = list(outcome.figures)
-    if not tflops:
-        return Finding("speed", "skipped", "The GPU's speed could not be measured.")
-    shown = ", ".join(f"{figure:.3g}" for figure in tflops)
-    measured = Finding("speed", "pass", "A matmul in fp16 was timed.", found=f"{shown} TFLOPS")
-    measured = measured._replace(figures=tuple(float(f"{figure:.3g}") for figure in tflops))
-    slowest, fastest = min(tflops), max(tflops)
-    if fastest >= _LEAST_TFLOPS and slowest < fastest * _SHARE_OF_THE_FASTEST:
-        message = (
-            f"GPU {tflops.index(slowest)} has {slowest / fastest:.0%} of the speed of "
-            f"GPU {tflops.index(fastest)}, and the others may have to wait for it."
-        )
-        return measured._replace(status="warn", message=message, fix=_FIX, blame="host")
-    return measured
+def is_capped(health: Health) -> bool:
+    limit, default = health.power_limit, health.default_power_limit
+    return bool(limit and default and limit < default * SHARE_OF_POWER)
 
 
-def tflops_in(findings: Sequence[Finding]) -> list[float]:
-    """Return the figures that `judge_speeds` has put into a report."""
-    return next(([*finding.figures] for finding in findings if finding.check == "speed"), [])
+def is_shared(host: Host, rental: Rental | None) -> bool:
+    """Whether other work may need the GPUs while the gate runs."""
+    return not (_is_rented(rental) and rental and rental.fresh) or host.used_here
+
+
+def lacking_memory(host: Host, rental: Rental | None) -> list[int]:
+    """Return the bytes that each GPU must have free, or 0 where NVML says that it has."""
+    share = _tolerated_share(rental, host)
+    sizes = ((gpu.health.used_memory or 0, gpu.memory or 0) for gpu in host.gpus)
+    return [int(total * (1 - share)) if used > total * share else 0 for used, total in sizes]
 
 
 def _start_up_error(host: Host) -> Finding:
@@ -123,46 +134,66 @@ def _judge_memory(gpu: Gpu, label: str, rental: Rental | None, host: Host) -> It
         return
     total, used = gpu.memory, gpu.health.used_memory or 0
     if not total:
-        yield _fault("health", f"{label} reports no memory at all.")
+        yield _fault("vram", f"{label} reports no memory at all.")
     elif rental and total < rental.vram_gb * _SHARE_OF_NOMINAL_VRAM * 1e9:
         kind = " It is a MIG slice." if gpu.mig else ""
         message = f"{label} has {total / GIB:.0f} GiB, but {rental.vram_gb:g} GB were rented.{kind}"
-        yield _fault("health", message)
+        yield _fault("vram", message)
     elif used > max(2 * GIB, total / 10):
         whom = "another process here" if host.used_here else "someone else"
         message = f"{label} has {used / GIB:.0f} of its {total / GIB:.0f} GiB taken by {whom}."
         if used > total * _tolerated_share(rental, host):
-            yield _fault("health", message)
+            yield _fault("vram", message)
         else:
-            yield Finding("health", "warn", message, "End the other process if you can.", "host")
+            yield Finding("vram", "warn", message, "End the other process if you can.", "host")
 
 
 def _tolerated_share(rental: Rental | None, host: Host) -> float:
     """Return how much of a GPU's memory may be taken before that shows a faulty machine."""
-    if rental is None:
+    if rental is None or rental.is_own:
         return 0.9  # on one's own machine, sharing a GPU may be intended
     if host.used_here:
         return 1  # such as the user's notebook, which another machine would not cure
     return 0.25 if rental.fresh else 0.5
 
 
-def _judge_signals(gpu: Gpu, label: str) -> Iterator[Finding]:
-    health = gpu.health
+def _judge_signals(health: Health, label: str) -> Iterator[Finding]:
+    is_between_machines = health.recovery_action == _RECOVER_LINKS_BETWEEN_MACHINES
     faults = (
         (health.fault, _NVML_FAULTS.get(health.fault or 0)),
         (health.uncorrected_ecc, f"has had {health.uncorrected_ecc} uncorrected ECC errors"),
         (health.remap_failed, "has bad memory rows that it could not remap"),
-        (health.needs_recovery, "asks for a reset or a reboot"),
+        (health.recovery_action and not is_between_machines, "asks for a reset or a reboot"),
         (health.compute_prohibited, "is set to allow no computing"),
     )
-    doubts = (
-        (health.remap_pending, "has bad memory that it will retire at its next reset"),
-        (health.slowed_down, "is being slowed down by heat or a lack of power"),
-    )
     yield from (_fault("health", f"{label} {text}.") for seen, text in faults if seen)
-    for seen, text in doubts:
-        if seen:
-            yield Finding("health", "warn", f"{label} {text}.", "Prefer another machine.", "host")
+    if health.remap_pending:
+        doubt = _doubt("remap", f"{label} has bad memory that it will retire at its next reset.")
+        yield doubt._replace(is_poor=bool(health.uncorrectable_rows))
+    if is_between_machines:
+        yield _doubt("health", f"{label} has lost its NVLink to other machines.")
+
+
+def _judge_throttling(reasons: int, label: str) -> Iterator[Finding]:
+    if cause := next((text for bit, text in _THROTTLES.items() if reasons & bit), None):
+        yield _doubt("throttling", f"{label} is slowed down by {cause}.")._replace(is_poor=True)
+
+
+def _without_nvml(ending: str) -> Finding:
+    return _doubt("health", f"The GPUs' health is unknown: the process that asked NVML {ending}.")
+
+
+def _is_rented(rental: Rental | None) -> bool:
+    """One's own GPUs may be held back on purpose."""
+    return rental is not None and not rental.is_own
+
+
+def _label(index: int, gpu: Gpu) -> str:
+    return f"GPU {index}, the {gpu},"
+
+
+def _doubt(check: str, message: str) -> Finding:
+    return Finding(check, "warn", message, PREFER_ANOTHER, "host")
 
 
 def _fault(check: str, message: str) -> Finding:

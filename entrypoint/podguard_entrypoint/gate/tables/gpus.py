@@ -30,6 +30,15 @@ class Model(NamedTuple):
     confirmed: bool = True
 
 
+class Figures(NamedTuple):
+    """What others have measured on a good card of some model. 0 is for unknown."""
+
+    tflops: float = 0
+    memory_gb_per_s: float = 0
+    host_copy_gb_per_s: float = 0
+    all_reduce_gb_per_s: float = 0
+
+
 class UnknownGpuError(UsageError):
     """The table has no such GPU."""
 
@@ -94,6 +103,17 @@ def matching(text: str) -> list[Model]:
     )
     full = identify(text)
     return list(dict.fromkeys(exact or [m for _, m in wider] or ([full] if full else [])))
+
+
+def figures_of(name: str) -> Figures:
+    """Go by a driver's whole name: a laptop's, a slice's or another form of a model is slower."""
+    table = load("figures")
+    rows = (row for row in table["gpus"] if words(name) in map(words, row["names"]))
+    if (row := next(rows, None)) is None:
+        return Figures()
+    found = {field: row[field][0] for field in row.keys() & set(Figures._fields)}
+    floor = row.get("memory_floor_gb_per_s", [0])[0]
+    return Figures(**found, memory_gb_per_s=floor / table["share_of_a_good_card_in_a_floor"])
 
 
 def spellings_of(model: Model) -> list[str]:

@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from podguard_entrypoint.gate.tables import gpus
+
 from ...system.transport import free_port
 from . import filesystem
 from .scenario import PULL_ERRORS, GpuSpec, HostSpec, ImageSpec, Scenario, cards, level
@@ -163,6 +165,7 @@ class SimulatedPod:
         name = host.card or self.machine.gpu.id
         card = {
             **cards()[name],
+            **_speeds_of(name),
             "name": name,
             "machine": self.machine.number,
             "count": self.count - self._has("missing-gpu"),
@@ -260,3 +263,10 @@ def _marked(mark: str) -> list[int]:
             if mark.encode() in file.read():
                 found.append(int(pid))
     return found
+
+
+def _speeds_of(name: str) -> dict[str, float]:
+    """Return what a good card of a model gives, where that is known."""
+    known = gpus.figures_of(name)
+    speeds = {"tflops": known.tflops, "gb_per_s": known.memory_gb_per_s}
+    return {kind: speed for kind, speed in speeds.items() if speed}

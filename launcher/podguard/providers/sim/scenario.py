@@ -32,7 +32,24 @@ HOST_FAULTS = (
     *("unknown-error", "fabric", "hang", "ecc", "ecc-in-job", "wrong-results", "memory-taken"),
     *("no-memory", "missing-gpu", "nccl-hang", "never-starts", "port-closed", "restart-loop"),
     *("breaks-in-job", "bad-volume", *PULL_ERRORS),
-    *("power-capped", "narrow-pcie", "slow-network", "no-network"),
+    *(
+        "ecc-under-load",
+        "nan-under-load",
+        "wrong-once",
+        "bad-memory",
+        "bad-second-gpu",
+        "nvml-hang",
+    ),
+    *("broken-p2p", "broken-nvls", "broken-links", "spins", "memory-cached"),
+    *(
+        "slow",
+        "power-brake",
+        "overheats",
+        "power-capped",
+        "narrow-pcie",
+        "slow-network",
+        "no-network",
+    ),
 )
 API_FAULTS = (
     *("create-500", "create-timeout", "create-late", "create-fails"),

@@ -238,6 +238,8 @@ class _Worker:
             return
         is_first = not context.attempt.job_started
         context.report(events.GateReported(report), save=False)
+        if is_first and not self._host_watch.accepts_under_load(report):
+            return
         context.report(events.JobStarted(context.clock.now()))
         if is_first:
             blame.announce_pass(context, report)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _PATCHES = {"ctypes": "driver", "socket": "network", "subprocess": "children", "torch": "pytorch"}
 _PATCHES.update({"ssl": "network", "importlib.metadata": "claims"})
+_PATCHES["podguard_entrypoint.gate.kernels.load"] = "scale"
 _PATCHES.update(
     dict.fromkeys(
         ("jax", "tensorflow", "onnxruntime", "ctranslate2", "cupy", "xformers.ops", "flash_attn"),

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import re
 import time
 from typing import Any
 
-from . import gauges, limits, ptx, settings
+from . import faults, gauges, limits, ptx, scale, settings
 
 _NOT_SUPPORTED_BY_NVML = 3
-_MILLIWATTS = 350_000
+_LARGEST_IN_RAM = 1 << 30
 
 
 def patch(module: Any) -> None:
@@ -74,8 +75,8 @@ class _Card:
         self._memory = (
             0 if self._fault == "no-memory" else int(self._card["vram_gb"] * 0.98 * 2**30)
         )
-        self._allocations: list[Any] = []
-        self._source = ""
+        self._allocations: dict[int, Any] = {}
+        self._source, self._gpu = "", 0
 
     def cuInit(self, flags: int) -> int:
         while self._fault == "hang":
@@ -107,9 +108,13 @@ class _Card:
         ctypes.memmove(out, (self._card["machine"] << 8 | _int(device)).to_bytes(16, "big"), 16)
 
     def cuDevicePrimaryCtxRetain(self, out: int, device: int) -> None:
+        self._gpu = _int(device)
         _put(out, 1, ctypes.c_size_t)
 
     def cuCtxSetCurrent(self, context: int) -> None:
+        pass
+
+    def cuDevicePrimaryCtxRelease_v2(self, device: int) -> None:
         pass
 
     def cuCtxSynchronize(self) -> int:
@@ -123,16 +128,37 @@ class _Card:
         return 0 if target and int(target[1]) <= self._card["sm"] else 218
 
     def cuModuleGetFunction(self, out: int, module: int, name: int) -> int:
-        return 0 if f".entry {ctypes.string_at(name).decode()}(" in self._source else 500
+        place = self._source.find(f".entry {ctypes.string_at(name).decode()}(")
+        _put(out, place, ctypes.c_size_t)
+        return 500 if place < 0 else 0
 
-    def cuMemAlloc_v2(self, out: int, size: int) -> None:
-        self._allocations.append(ctypes.create_string_buffer(size))
-        _put(out, ctypes.addressof(self._allocations[-1]), ctypes.c_size_t)
+    def cuMemGetInfo_v2(self, free: int, total: int) -> None:
+        _put(free, scale.free_memory() or self._memory, ctypes.c_size_t)
+        _put(total, self._memory, ctypes.c_size_t)
+
+    def cuMemAlloc_v2(self, out: int, size: int) -> int:
+        if size > self._memory - faults.memory_taken(self._card, self._memory):
+            return 2
+        memory = mmap.mmap(-1, min(size, _LARGEST_IN_RAM))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._allocations[address] = memory
+        _put(out, address, ctypes.c_size_t)
+        return 0
+
+    cuMemAllocHost_v2 = cuMemAlloc_v2
+
+    def cuMemFree_v2(self, address: int) -> int:
+        return 1 if self._allocations.pop(address, None) is None else 0
 
     def cuMemcpyHtoD_v2(self, to: int, source: int, size: int) -> None:
+        scale.spend(self._card, "host_gb_per_s", size)
         ctypes.memmove(to, source, size)
 
     cuMemcpyDtoH_v2 = cuMemcpyHtoD_v2
+
+    def cuMemcpyDtoD_v2(self, to: int, source: int, size: int) -> None:
+        scale.spend(self._card, "gb_per_s", 2 * size, self._gpu)
+        ctypes.memmove(to, source, size)
 
     def cuLaunchKernel(
         self,
@@ -146,13 +172,20 @@ class _Card:
         shared: int,
         stream: int,
         arguments: int,
-    ) -> None:
-        first = ctypes.c_size_t.from_address(ctypes.c_size_t.from_address(arguments).value)
+    ) -> int:
+        entry = self._source[kernel:].partition("}")[0]
+        name = entry.split()[1].partition("(")[0]
+        if self._fault == "ecc-under-load" and name == "matmul":
+            return 214
         if self._fault != "wrong-results":
-            ptx.launch(self._source, _int(bx), [first.value])
+            first = ptx.launch(entry, _int(gx), _int(bx), arguments)
+            if self._fault == "bad-memory" and name == "fill":
+                ctypes.c_uint.from_address(first).value |= 1  # a bit that is stuck
+        return 0
 
     def nvmlInit_v2(self) -> None:
-        pass
+        while self._fault == "nvml-hang":
+            time.sleep(1)
 
     def nvmlSystemGetDriverVersion(self, out: int, length: int) -> int:
         _put_text(out, self._card.get("driver") or "")
@@ -169,24 +202,30 @@ class _Card:
         _put(out, 2 * (self._fault == "ecc") if is_uncorrected_and_volatile else 7, ctypes.c_uint64)
 
     def nvmlDeviceGetMemoryInfo_v2(self, device: int, out: int) -> int:
-        used = int(self._memory * 0.8) if self._fault == "memory-taken" else gauges.gpu_memory()
+        used = faults.memory_taken(self._card, self._memory) or gauges.gpu_memory()
+        used = int(self._memory * 0.95) if self._fault == "memory-cached" else used
         used = min(used + (1 << 20), self._memory)
         for offset, value in ((8, self._memory), (24, self._memory - used), (32, used)):
             _put(out + offset, value, ctypes.c_uint64)
         return 0 if ctypes.c_uint.from_address(out).value == 0x02000028 else 25
 
     def nvmlDeviceGetUtilizationRates(self, device: int, out: int) -> None:
-        _put(out, 96 * gauges.is_busy())
+        _put(out, 100 if gauges.is_spinning() else 96 * gauges.is_busy())
         _put(out + 4, 40 * gauges.is_busy())
 
+    def nvmlDeviceGetCurrentClocksEventReasons(self, device: int, out: int) -> None:
+        is_hot = self._fault == "overheats" and gauges.is_busy()
+        _put(out, 0x88 if self._fault == "power-brake" else 0x20 * is_hot, ctypes.c_uint64)
+
     def nvmlDeviceGetPowerManagementDefaultLimit(self, device: int, out: int) -> None:
-        _put(out, _MILLIWATTS)
+        _put(out, faults.WATTS * 1000)
 
     def nvmlDeviceGetEnforcedPowerLimit(self, device: int, out: int) -> None:
         _put(out, self._power_limit())
 
     def nvmlDeviceGetPowerUsage(self, device: int, out: int) -> None:
-        _put(out, int(self._power_limit() * 0.95) if gauges.is_busy() else 30_000)
+        at_rest = 84_000 if gauges.is_spinning() else 30_000
+        _put(out, int(self._power_limit() * 0.95) if gauges.is_busy() else at_rest)
 
     def nvmlDeviceGetMaxPcieLinkWidth(self, device: int, out: int) -> None:
         _put(out, 16)
@@ -195,6 +234,4 @@ class _Card:
         _put(out, 1 if self._fault == "narrow-pcie" else 16)
 
     def _power_limit(self) -> int:
-        if self._fault == "power-capped":
-            return 200_000
-        return int(self._card.get("watts", 0) * 1000) or _MILLIWATTS
+        return int(faults.power_limit(self._card) * 1000)

@@ -10,7 +10,7 @@ import time
 
 from . import settings
 
-_LAST_KERNEL, _GPU_MEMORY, _GPU_OWNER, _RECEIVED, _SENT = range(5)
+_LAST_KERNEL, _GPU_MEMORY, _GPU_OWNER, _RECEIVED, _SENT, _LAST_SPIN = range(6)
 _BUSY_FOR = 1.0
 
 
@@ -27,6 +27,14 @@ def note_kernel() -> None:
 
 def is_busy() -> bool:
     return time.time() - _gauges()[_LAST_KERNEL] < _BUSY_FOR
+
+
+def note_spin() -> None:
+    _gauges()[_LAST_SPIN] = time.time()
+
+
+def is_spinning() -> bool:
+    return time.time() - _gauges()[_LAST_SPIN] < _BUSY_FOR
 
 
 def note_gpu_memory(count: int) -> None:

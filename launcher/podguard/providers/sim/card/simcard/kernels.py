@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import time
 from typing import Any, Iterator
@@ -11,7 +10,7 @@ from typing import Any, Iterator
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import gauges
+from . import faults, gauges, scale
 from .torch_cuda import Current
 
 _MOVES = {"to", "cuda", "cpu", "copy_", "empty", "tensor", "as_tensor", "__get__", "__set__"}
@@ -50,10 +49,17 @@ class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
             index = self._ordinal(kwargs["device"])
             kwargs["device"] = kwargs["device"] if index is None else "cpu"
         kwargs.pop("pin_memory", None)
+        if name == "copy_" and index is not None:
+            is_within = None not in map(_index, args[:2])
+            moved = args[0].nbytes * (1 + is_within)
+            scale.spend(self._card, "gb_per_s" if is_within else "host_gb_per_s", moved, index)
         if index is None or name in ("copy_", "__set__", "__setitem__"):
             return func(*args, **kwargs)
         if name in _ROUNDED_TO_TF32 and self._card["sm"] >= 80:
             args = (*map(_tf32, args[:2]), *args[2:])
+        if name == "addmm_":
+            scale.spend(self._card, "tflops", 2 * args[0].numel() * args[1].shape[1], index)
+        faults.before_kernel(self._card, name, args, index)
         return self._launch(name, func(*args, **kwargs), index)
 
     def _launch(self, name: str, result: Any, index: int) -> Any:
@@ -62,8 +68,7 @@ class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
             self._before_kernel()
         for tensor in outputs:
             _mark(tensor, index)
-            if self._card["fault"] == "wrong-results" and name in ("add", "mul", "matmul"):
-                tensor.data.view(-1)[:1] += 1
+            faults.spoil(self._card, name, tensor)
         return result
 
     def _before_kernel(self) -> None:
@@ -101,6 +106,8 @@ class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
             moved = tensor.clone()
         if index is not None:
             _mark(moved, index)
+        if self._card["fault"] == "broken-p2p" and None not in (before, index) and before != index:
+            moved.zero_()
         return moved
 
     def _ordinal(self, device: Any) -> int | None:
@@ -111,14 +118,6 @@ class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
         if index >= self._card["visible"]:
             raise RuntimeError("CUDA error: invalid device ordinal")
         return int(index)
-
-
-def all_reduce(tensors: list[Any], card: dict[str, Any]) -> None:
-    while card["fault"] == "nccl-hang" and os.environ.get("NCCL_P2P_DISABLE") != "1":
-        time.sleep(1)
-    total = sum(tensor.cpu() for tensor in tensors)
-    for tensor in tensors:
-        tensor.copy_(total)
 
 
 def _with_cuda_for_a_number(args: Any) -> Any:

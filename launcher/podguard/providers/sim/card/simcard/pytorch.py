@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from . import settings, torch_cuda
+from . import nccl, settings, torch_cuda
 
 _installed: dict[str, Any] = {}
 """The version and targets of a torch that the job has installed over the image's."""
@@ -60,9 +60,9 @@ def patch(torch: Any) -> None:
         "targets", (torch._C._cuda_getArchFlags() or "").split() if torch.version.cuda else []
     )
     torch_cuda.patch(torch, card)
-    _redirect_helpers(torch, card)
+    _redirect_helpers(torch)
     _redirect_devices(torch, card)
-    _redirect_groups(torch)
+    nccl.patch(torch, card)
     OnTheCpu(card).__enter__()
     bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
@@ -73,15 +73,11 @@ def patch(torch: Any) -> None:
     threading.Thread._bootstrap_inner = bootstrap_in_mode  # type: ignore[attr-defined]
 
 
-def _redirect_helpers(torch: Any, card: dict[str, Any]) -> None:
-    """Put the CPU under autocast, loading, `compile` and NCCL.
+def _redirect_helpers(torch: Any) -> None:
+    """Put the CPU under autocast, loading and `compile`.
 
     These choose by the device's name, and never pass through a function mode.
     """
-    import torch.cuda.nccl as nccl
-
-    from .kernels import all_reduce
-
     autocast = torch.autocast.__init__
 
     def autocast_on_cpu(self: Any, device_type: str, *arguments: Any, **options: Any) -> None:
@@ -98,8 +94,6 @@ def _redirect_helpers(torch: Any, card: dict[str, Any]) -> None:
     torch.UntypedStorage.cuda = lambda storage, *_, **__: restore(storage, "cuda")
     torch.serialization.register_package(0, lambda _: None, restore)
     torch.compile = lambda model=None, **_: model or (lambda function: function)
-    nccl.is_available = lambda _: True
-    nccl.all_reduce = lambda tensors: all_reduce(tensors, card)
 
 
 def _redirect_devices(torch: Any, card: dict[str, Any]) -> None:
@@ -128,31 +122,3 @@ def _redirect_devices(torch: Any, card: dict[str, Any]) -> None:
         return OnTheCpu(card).__torch_function__(func, types, args, placed)
 
     DeviceContext.__torch_function__ = fill_in_cuda
-
-
-def _redirect_groups(torch: Any) -> None:
-    """Let Gloo stand in for NCCL, since the tensors are really on the CPU."""
-    groups, parallel = torch.distributed, torch.nn.parallel
-    if not groups.is_available():
-        return
-    join, wrap = groups.init_process_group, parallel.DistributedDataParallel.__init__
-
-    def join_on_the_cpu(backend: Any = None, *arguments: Any, **options: Any) -> None:
-        options.pop("device_id", None)
-        join("gloo", *arguments, **options)
-
-    def wait_on_the_cpu(*arguments: Any, **options: Any) -> Any:
-        return groups.distributed_c10d.barrier(*arguments, **{**options, "device_ids": None})
-
-    def wrap_on_the_cpu(self: Any, module: Any, *_: Any, **options: Any) -> None:
-        wrap(self, module, **{**options, "device_ids": None, "output_device": None})
-
-    groups.init_process_group = groups.distributed_c10d.init_process_group = join_on_the_cpu
-    groups.is_nccl_available = lambda: True
-    groups.barrier = wait_on_the_cpu
-    parallel.DistributedDataParallel.__init__ = wrap_on_the_cpu
-
-    def forward_whole(self: Any, *inputs: Any, **options: Any) -> Any:
-        return self.module(*inputs, **options)
-
-    parallel.DataParallel.forward = forward_whole

@@ -8,6 +8,7 @@ import time
 import types
 from typing import Any, Callable
 
+from . import scale
 from .limits import NotSimulatedError
 
 _NOTHING_TO_DO = (
@@ -34,6 +35,7 @@ def patch(torch: Any, card: dict[str, Any]) -> None:
 
 def _facts(torch: Any, card: dict[str, Any]) -> dict[str, Any]:
     memory = card["vram_gb"] << 30
+    free = scale.free_memory() or memory
     major, minor = divmod(card["sm"], 10)
     properties = types.SimpleNamespace(
         name=card["name"], major=major, minor=minor, total_memory=memory, multi_processor_count=64
@@ -42,7 +44,7 @@ def _facts(torch: Any, card: dict[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(_NOTHING_TO_DO),
         **dict.fromkeys(_ALWAYS_ZERO, 0),
         **dict.fromkeys(("is_bf16_supported", "is_tf32_supported"), major >= 8),
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), (memory, memory)),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), (free, memory)),
         "is_available": card["visible"] > 0,
         "device_count": card["visible"],
         "current_accelerator": torch.device("cuda"),
