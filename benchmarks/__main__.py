@@ -20,6 +20,7 @@ GROUPS = (
     "searching",
     "transfers",
     "watching",
+    "wheels",
 )
 
 

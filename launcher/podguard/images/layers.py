@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import posixpath
 import re
@@ -16,13 +15,11 @@ from dataclasses import dataclass, field
 from typing import IO, Any, cast
 
 from podguard_entrypoint import versions
-from podguard_entrypoint.errors import UnreadableBinaryError
-from podguard_entrypoint.gate.binaries import fatbin, read_stream
-from podguard_entrypoint.gate.binaries.bounds import Source, Span, Tally
 from podguard_entrypoint.gate.facts import Build, Library
 from podguard_entrypoint.gate.probes import native_code, torch_build
 
 from .image import Chunks, Image, UnreadableImageError
+from .streams import read_member
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -35,7 +32,6 @@ _IN_SITE = re.compile(r"(.*?/(?:site|dist)-packages)/(.+)")
 _VERSION, _CONFIG = f"torch/{torch_build.VERSION_FILE}", f"torch/{torch_build.CONFIG_FILE}"
 _KERNELS = {f"torch/{name}" for name in torch_build.KERNEL_LIBRARIES}
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
-_FITS_IN_MEMORY = 16 << 20
 
 
 class ForwardFile:
@@ -61,25 +57,15 @@ class ForwardFile:
         self._position += len(data)
         return data
 
-    def find(self, marker: bytes, end: int) -> int | None:
-        """Move just past the next `marker` that lies before `end`, and return that position."""
-        while self._position + len(marker) <= end and self._fill(len(marker)):
-            found = self._buffer.find(marker, self._position - self._start, end - self._start)
-            if found >= 0:
-                return self.seek(self._start + found + len(marker))
-            self._position = self._start + len(self._buffer) - len(marker) + 1
-        return None
-
-    def _fill(self, size: int) -> bool:
+    def _fill(self, size: int) -> None:
         while self._start + len(self._buffer) < self._position + size:
             block = next(self._blocks, None)
             if block is None:
-                return False
+                return
             # tarfile steps back by a byte to check that a member is whole.
             passed = max(0, min(self._position - self._start - 1, len(self._buffer)))
             self._start += passed
             self._buffer = self._buffer[passed:] + block
-        return True
 
 
 @dataclass
@@ -176,9 +162,10 @@ class _Reader:
             site.texts[name] = file.read(min(member.size, 1 << 20)).decode(errors="replace")
         elif name in _KERNELS:
             if _CONFIG not in site.texts and not site.kernels:
-                site.kernels = _read_binary(file, member.size, name)
-        elif native_code.is_worth_reading(name) and (lib := _read_binary(file, member.size, name)):
-            site.libraries.append(native_code.attributed(lib, name))
+                site.kernels = read_member(file.read, member.size, name)
+        elif native_code.is_worth_reading(name):
+            library = read_member(file.read, member.size, name)
+            site.libraries += [native_code.attributed(library, name)] if library else []
 
 
 def _unpacked(chunks: Chunks) -> Chunks:
@@ -232,18 +219,3 @@ def _members(file: ForwardFile) -> Iterator[tarfile.TarInfo]:
     except tarfile.TarError as error:
         if file.tell():  # some builders write an empty layer as no bytes at all
             raise UnreadableImageError(f"a layer is corrupt: {error}") from None
-
-
-def _read_binary(file: ForwardFile, size: int, name: str) -> Library | None:
-    """Read the GPU targets of a binary in a layer.
-
-    A section table comes last, too late for a stream; so search a large file for containers.
-    """
-    if size <= _FITS_IN_MEMORY:
-        return read_stream(io.BytesIO(file.read(size)), size, name)
-    end = file.tell() + size
-    source, tally = Source(cast(IO[bytes], file), end), Tally()
-    while (start := file.find(fatbin.SIGNATURE, end)) is not None:
-        with contextlib.suppress(UnreadableBinaryError):  # the signature can occur by chance
-            file.seek(fatbin.read_container(source, Span(start, end), tally))
-    return tally.library(name)

@@ -1,7 +1,4 @@
-"""Whatever `podguard inspect` is pointed at, as a build, and its verdict on each GPU.
-
-A wheel is read without unpacking it.
-"""
+"""Whatever `podguard inspect` is pointed at, as a build, and its verdict on each GPU."""
 
 from __future__ import annotations
 
@@ -15,7 +12,6 @@ from dataclasses import dataclass
 from podguard_entrypoint import versions
 from podguard_entrypoint.errors import UnreadableBinaryError, UsageError
 from podguard_entrypoint.gate import targets
-from podguard_entrypoint.gate.binaries import read_stream
 from podguard_entrypoint.gate.command_line import is_python
 from podguard_entrypoint.gate.facts import Build, Driver, Gpu, Library, Needs
 from podguard_entrypoint.gate.probes import native_code, pythons, torch_build
@@ -29,18 +25,22 @@ from podguard_entrypoint.gate.tables import gpus, torch_builds
 from podguard_entrypoint.gate.tables.packages import normalised
 from podguard_entrypoint.versions import Version
 
+from ..images.streams import read_member
 from ..job.resolution.remote_wheels import described_in
 
 FROM_ITS_FILES = "its files"
 _LOOKS_LIKE_A_PATH = re.compile(r"^([./~]|[A-Za-z]:\\)|\.(whl|so|dll|pyd|exe)$")
+# zipfile raises RuntimeError for a method that it lacks, and for a member that needs a password.
+_OF_A_DAMAGED_ZIP = (OSError, EOFError, RuntimeError, UnicodeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_wheel(path: str) -> Build:
     try:
         with zipfile.ZipFile(path) as wheel:
             build = _torch(wheel) if "torch/version.py" in wheel.namelist() else _extension(wheel)
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UnreadableBinaryError(f"{path}: could not read it: {error}") from None
+    except _OF_A_DAMAGED_ZIP as error:
+        reason = str(error) or "it is truncated"
+        raise UnreadableBinaryError(f"{path}: could not read it: {reason}") from None
     name = os.path.basename(path)
     python = re.search(r"-cp(\d)(\d+)-cp", name)
     return build._replace(
@@ -175,7 +175,7 @@ def _extension(wheel: zipfile.ZipFile) -> Build:
 
 def _library(wheel: zipfile.ZipFile, name: str) -> Library | None:
     with wheel.open(name) as member:
-        return read_stream(member, wheel.getinfo(name).file_size, name)
+        return read_member(member.read, wheel.getinfo(name).file_size, name)
 
 
 def _from_disk(path: str) -> Build:
