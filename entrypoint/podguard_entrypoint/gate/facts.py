@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from types import MappingProxyType
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -81,6 +82,17 @@ class Library(NamedTuple):
     package: str = ""
     names: tuple[str, ...] = ()
     """The names by which a job may import or require the package."""
+    place: str = ""
+    """Its path within its package's folder, if it lies in one."""
+    linked: tuple[tuple[tuple[str, ...], int], ...] = ()
+    """Those of `containers` that the device linker made."""
+    objects: tuple[tuple[tuple[str, ...], int], ...] = ()
+    """What it made them from, which the driver can link again for another GPU."""
+
+    @property
+    def file(self) -> str:
+        """What tells it from the other libraries of its package."""
+        return self.place or os.path.basename(self.path)
 
     @property
     def common_targets(self) -> tuple[str, ...]:

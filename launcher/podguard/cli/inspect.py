@@ -54,7 +54,7 @@ def _heading(subject: inspection.Subject) -> str:
     lines += [f"  targets: {' '.join(subject.targets)}"] if subject.targets else []
     for library in build.libraries:
         held = library.problem or " ".join(library.common_targets) or "no target in every part"
-        lines.append(f"  {library.package} ({library.path.rpartition('/')[2]}): {held}")
+        lines.append(f"  {library.package} ({library.file}): {held}")
     return "\n".join(lines) + "\n" if subject.source else "Nothing is known of this build.\n"
 
 

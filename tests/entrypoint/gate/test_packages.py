@@ -57,6 +57,28 @@ def test_a_helper_library_that_fits_does_not_save_a_package():
     assert ("novel (core.so)" in failure["message"], "torch==" in failure["fix"]) == (True, False)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("name", "core", "namesake"),
+    [
+        ("vllm", "_C.abi3", "third_party/deep_gemm/_C.abi3"),
+        ("sgl_kernel", "sm100/common_ops.abi3", "sm90/common_ops.abi3"),
+    ],
+)
+def test_an_optional_library_is_not_taken_for_the_core_of_the_same_name(name, core, namesake):
+    ampere, hopper = (
+        parts.nvcc(f"{sm}.o", "-c", f"-gencode=arch=compute_{sm[3:]},code={sm}").read_bytes()
+        for sm in ("sm_80", "sm_90a")
+    )
+    files = {**TORCH, **package("triton"), **package(name, **{core: ampere, namesake: hopper})}
+    verdict = judged(f"import {name}", files, "--static", sm=80)
+    assert (verdict.exit_code, checks(verdict, "warn")) == (0, []), verdict
+    (failure,) = gate("--static", "--", "env/bin/python", "job.py", env=card(75)).with_status(
+        "fail"
+    )
+    assert f"{name} ({core}.so)" in failure["message"]
+
+
 @pytest.mark.parametrize("isa", [(9, 0), (9, 9)])
 def test_a_statically_linked_cuda_shows_in_its_ptx(isa):
     files = package("novel", ops=binaries.cuda_library("sm_80 compute_80", isa=isa))

@@ -125,3 +125,12 @@ def test_a_conda_package_is_followed_into_lib(gpu, exit_code):
     shutil.copytree(parts.part("conda-faiss"), "env", symlinks=True)
     verdict = judged(environment("env", {}), "import faiss", gpu, "--static")
     assert (verdict.exit_code, "libfaiss" in verdict.text) == (exit_code, True), verdict
+
+
+@pytest.mark.parametrize(("gpu", "folder"), [("H100", "sm90"), ("A100", "sm100"), ("T4", "sm100")])
+def test_of_two_libraries_of_one_name_the_one_that_is_loaded_is_named(gpu, folder):
+    """sgl-kernel's `load_utils.py` takes `sm90/common_ops` on sm_90, and `sm100/` on all others."""
+    python = assembled(["sgl-kernel==0.3.21"], "2.9.1+cu128", 12)
+    findings = judged(python, "import torch, sgl_kernel", gpu, "--static").json["findings"]
+    (message,) = (each["message"] for each in findings if each["check"] == "extension")
+    assert f"sgl_kernel ({folder}/common_ops.abi3.so)" in message

@@ -15,6 +15,7 @@ from podguard.images import guess
 from podguard.images.facts import learn
 from podguard.images.image import NoSuchImageError, Reference, UnreadableImageError
 from podguard.images.layers import zstd
+from podguard_entrypoint.gate.binaries import read_library
 from tests.support import binaries, parts, write
 from tests.support.machines import torch_files
 from tests.support.registries import LOGIN, Registry, digest, layer, wheel_as_layer
@@ -104,6 +105,19 @@ def test_extensions_are_read_even_when_too_large_for_memory(registry):
     libraries = learn(registry.push("extensions:1", [layer(files)]), deep=True).build.libraries
     found = [(lib.package, lib.containers) for lib in libraries]
     assert found == [("flash", ((("sm_80",), 3),)), ("torchvision", ((("sm_90",), 1),))]
+
+
+@pytest.mark.heavy
+def test_a_large_library_reads_in_a_layer_as_it_does_on_disk(registry, tmp_path):
+    """This one is built with `-rdc`, so not every container in it is a part."""
+    name = "bitsandbytes/libbitsandbytes_cuda124.so"
+    path = parts.from_wheel("bitsandbytes-0.45.0*linux", name, tmp_path)
+    files = {name: Path(path).read_bytes(), **NEW}
+    image = registry.push("relocatable:1", [layer(files, compress=bytes)])
+    (found,) = learn(image, deep=True).build.libraries
+    on_disk = read_library(path)
+    assert on_disk.objects
+    assert found._replace(path=path, package="", names=(), place="") == on_disk
 
 
 def test_a_corrupt_layer_is_an_error_and_not_an_empty_image(registry):

@@ -1,9 +1,17 @@
 """`inspect` and `recommend`."""
 
+import io
+import random
+import re
+import shutil
+import tracemalloc
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from podguard.offline.inspection import read_wheel
+from podguard_entrypoint.errors import UnreadableBinaryError
 from podguard_entrypoint.gate.tables import gpus
 from tests.support import binaries, cases, parts, write
 from tests.support.asking import ask
@@ -69,6 +77,67 @@ def test_the_modules_of_a_wheel_are_weighed_together():
     partly, not_at_all = (ask("inspect", name, "--gpu", gpu) for gpu in ("T4", "V100"))
     assert (partly["exit_code"], not_at_all["exit_code"]) == (0, 80)
     assert "a build of awq-kernels" in not_at_all["text"].replace("_", "-")
+
+
+def wheel_with(library):
+    with zipfile.ZipFile(
+        name := "novel-1-py3-none-linux_x86_64.whl", "w", zipfile.ZIP_DEFLATED
+    ) as wheel:
+        wheel.writestr("novel/ops/_C.so", library)
+    return Path(name)
+
+
+def large_library():
+    return binaries.elf({".nv_fatbin": binaries.container("sm_80"), ".data": bytes(64 << 20)})
+
+
+def test_a_wheel_is_read_once_and_in_little_memory(monkeypatch):
+    wheel, sizes = wheel_with(large_library()), []
+
+    class Counting(io.FileIO):
+        def read(self, size=-1):
+            sizes.append(len(data := super().read(size)))
+            return data
+
+    tracemalloc.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            io, "open", lambda *a, **k: (Counting if a[0] == str(wheel) else open)(*a, **k)
+        )
+        (library,) = read_wheel(str(wheel)).libraries
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (library.file, library.common_targets) == ("ops/_C.so", ("sm_80",))
+    assert sum(sizes) == pytest.approx(wheel.stat().st_size, rel=0.1)
+    assert peak < 32 << 20
+
+
+def test_a_library_that_the_temporary_folder_cannot_hold_is_an_error(monkeypatch):
+    nearly_full = shutil.disk_usage(".")._replace(free=1 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+    with pytest.raises(UnreadableBinaryError, match=r"takes 67 MB.*set TMPDIR"):
+        read_wheel(str(wheel_with(large_library())))
+
+
+def test_a_damaged_wheel_is_an_error_and_never_gives_other_targets():
+    wheel = wheel_with(binaries.cuda_library("sm_80 sm_90"))
+    whole, chance, errors = wheel.read_bytes(), random.Random(0), []
+    for at in [*range(len(whole))] * 4:
+        wheel.write_bytes(whole[:at] + bytes([chance.randrange(256)]) + whole[at + 1 :])
+        try:
+            found = {library.common_targets for library in read_wheel(str(wheel)).libraries}
+        except UnreadableBinaryError as error:
+            errors.append(str(error))
+        else:
+            assert found <= {("sm_80", "sm_90")}
+    assert len(errors) > len(whole)
+    assert not [error for error in errors if error.endswith(": ")]
+
+
+def test_libraries_of_one_name_are_listed_with_their_folders():
+    done = podguard("inspect", parts.part("packages/sgl-kernel==0.3.21/sgl_kernel"))
+    listed = re.findall(r"sgl_kernel \((\S*common_ops)\S*\):", done.stdout)
+    assert listed == ["sm100/common_ops", "sm90/common_ops"]
 
 
 def test_a_vendors_library_is_read_only_where_it_is_named():

@@ -1,4 +1,4 @@
-"""Lists the GPU targets in ELF and PE files by reading headers only.
+"""Lists the GPU targets in ELF and PE files from their headers.
 
 Nothing in a file is trusted. A damaged one is reported as unreadable, within the limits that
 `bounds.py` sets on memory and work.
@@ -12,7 +12,7 @@ from typing import IO, Iterable
 from ...errors import UnreadableBinaryError
 from ...versions import Version
 from ..facts import Library
-from . import fatbin, offload
+from . import decoders, fatbin, offload
 from .bounds import Source, Tally
 from .executables import read_links, read_sections
 
@@ -32,16 +32,14 @@ def read_stream(file: IO[bytes], size: int, path: str) -> Library | None:
     tally = Tally()
     try:
         sections = read_sections(source)
-        cuda = sections.get(".nv_fatbin") or sections.get(".nv_fatb")
         hip = sections.get(".hip_fatbin") or sections.get(".hip_fat")
-        if cuda:
-            fatbin.read_section(source, cuda, tally)
+        fatbin.read_sections(source, sections, tally)
         if hip and not sections.keys() & {".rocm_kpack_ref", ".kpackrf"}:
             offload.read_section(source, hip, tally)
-        needed = read_links(source)[0] if cuda else []
+        needed = read_links(source)[0] if ".nv_fatbin" in sections else []
     except UnreadableBinaryError as error:
         return Library(path, problem=f"could not read it: {error}")
-    except offload.NoDecoderError:
+    except decoders.NoDecoderError:
         return Library(path, problem="its AMD code is compressed, and there is no zstd decoder")
     library = tally.library(path)
     return library and library._replace(cuda=cuda_among(needed))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections import Counter
 from typing import IO, Any, Iterable, NamedTuple
 
 from ...errors import UnreadableBinaryError
@@ -19,6 +20,8 @@ _MAX_DISTINCT_LISTS = 1024
 class Span(NamedTuple):
     start: int
     end: int
+    address: int = 0
+    """Where a section lies once its file is loaded."""
 
 
 class Source:
@@ -62,21 +65,45 @@ class Tally:
     """Counts containers by their targets."""
 
     def __init__(self) -> None:
-        self._counts: dict[frozenset[str], int] = {}
+        self._counts: Counter[frozenset[str]] = Counter()
+        self._linked: Counter[frozenset[str]] = Counter()
+        self.objects: Counter[frozenset[str]] = Counter()
         self._ptx_isa: Version = ()
         self._zstd = False
 
-    def add(self, names: Iterable[str], ptx_isa: Version = (), *, zstd: bool = False) -> None:
+    def add(
+        self,
+        names: Iterable[str],
+        ptx_isa: Version = (),
+        *,
+        zstd: bool = False,
+        is_linked: bool = False,
+    ) -> None:
         """Record one container."""
         key = frozenset(names)
         if key:
-            self._counts[key] = self._counts.get(key, 0) + 1
-        if len(self._counts) > _MAX_DISTINCT_LISTS:
-            raise UnreadableBinaryError("it has implausibly many lists of targets")
-        self._ptx_isa = max(self._ptx_isa, ptx_isa)
+            self._count(self._counts, key, ptx_isa)
+            if is_linked:
+                self._linked[key] += 1
         self._zstd |= zstd
 
+    def add_object(self, names: Iterable[str], ptx_isa: Version) -> None:
+        """Record one input of the device linker."""
+        self._count(self.objects, frozenset(names), ptx_isa)
+
     def library(self, path: str) -> Library | None:
-        counted = sorted(self._counts.items(), key=lambda item: -item[1])
-        containers = tuple((targets.ordered(names), count) for names, count in counted)
-        return Library(path, containers, self._ptx_isa, self._zstd) if containers else None
+        if not self._counts:
+            return None
+        containers, linked, objects = (
+            tuple((targets.ordered(names), count) for names, count in counts.most_common())
+            for counts in (self._counts, self._linked, self.objects)
+        )
+        return Library(path, containers, self._ptx_isa, self._zstd, linked=linked, objects=objects)
+
+    def _count(
+        self, counts: Counter[frozenset[str]], key: frozenset[str], ptx_isa: Version
+    ) -> None:
+        counts[key] += 1
+        if len(counts) > _MAX_DISTINCT_LISTS:
+            raise UnreadableBinaryError("it has implausibly many lists of targets")
+        self._ptx_isa = max(self._ptx_isa, ptx_isa)

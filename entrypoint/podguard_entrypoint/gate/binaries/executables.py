@@ -8,7 +8,7 @@ from ...errors import UnreadableBinaryError
 from .bounds import MAX_READ, Source, Span
 
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
-_ELF_ENTRY = "<II16xQQI"  # name, type, offset, size, link
+_ELF_ENTRY = "<II8xQQQI"  # name, type, address, offset, size, link
 _NOBITS = 8
 _INDEX_IS_ELSEWHERE = 0xFFFF
 _MAX_NAME = 32
@@ -80,25 +80,25 @@ def _elf(source: Source) -> dict[str, Span]:
     if names_index >= count:
         raise UnreadableBinaryError("its section table is corrupt")
     raw = source.read(table, count * entry_size)
-    _, _, offset, size, _ = struct.unpack_from(_ELF_ENTRY, raw, names_index * entry_size)
+    *_, offset, size, _ = struct.unpack_from(_ELF_ENTRY, raw, names_index * entry_size)
     names = source.read(offset, size)
     sections = {}
     for position in range(0, len(raw), entry_size):
-        name, kind, offset, size, _ = struct.unpack_from(_ELF_ENTRY, raw, position)
+        name, kind, address, offset, size, _ = struct.unpack_from(_ELF_ENTRY, raw, position)
         if size and kind not in (0, _NOBITS):
-            sections[_name(names[name : name + _MAX_NAME])] = Span(offset, offset + size)
+            sections[_name(names[name : name + _MAX_NAME])] = Span(offset, offset + size, address)
     return sections
 
 
 def _pe(source: Source) -> dict[str, Span]:
     (header,) = source.unpack("<I", 0x3C)
-    signature, count, optional_size = source.unpack("<4s2xH12xH", header)
+    signature, count, optional_size, base = source.unpack("<4s2xH12xH26xQ", header)
     if signature != b"PE\0\0":
         raise UnreadableBinaryError("its PE header is corrupt")
     raw = source.read(header + 24 + optional_size, count * 40)
     return {
-        _name(name): Span(offset, offset + min(virtual_size, raw_size))
-        for name, virtual_size, raw_size, offset in struct.iter_unpack("<8sI4xII16x", raw)
+        _name(name): Span(offset, offset + min(virtual_size, raw_size), base + address)
+        for name, virtual_size, address, raw_size, offset in struct.iter_unpack("<8sIIII16x", raw)
         if raw_size
     }
 

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import io
 import re
-import sys
-from functools import lru_cache
-from typing import Any
 
 from ...errors import UnreadableBinaryError
+from . import decoders
 from .bounds import MAX_TARGETS, Source, Span, Tally
 
-_LIBZSTD_NAMES = ("libzstd.so.1", "libzstd.1.dylib", "libzstd.dll")
-_CORRUPT = "a compressed AMD bundle is corrupt"
 _PLAIN = b"__CLANG_OFFLOAD_BUNDLE__"
 _COMPRESSED = b"CCOB"
 _HEADERS = {1: (20, None), 2: (24, "<I"), 3: (32, "<Q")}  # header size, layout of the total size
@@ -21,10 +17,6 @@ _LIST_SIZE = len(_PLAIN) + 8 + MAX_TARGETS * (24 + _MAX_ID)
 # zstd yields nothing before it has a whole block, and a block is at most 128 KiB.
 _ENOUGH_INPUT = 160 << 10
 _TARGET = re.compile(rb"gfx[\w:+-]+|amdgcnspirv")
-
-
-class NoDecoderError(Exception):
-    """The machine has neither `compression.zstd` nor libzstd."""
 
 
 def read_section(source: Source, section: Span, tally: Tally) -> None:
@@ -37,56 +29,6 @@ def read_section(source: Source, section: Span, tally: Tally) -> None:
         if not offset < end <= section.end:
             raise UnreadableBinaryError("an AMD bundle is corrupt")
         offset = source.skip_padding(end, section.end)
-
-
-def _zstd(packed: bytes, count: int) -> bytes:
-    if sys.version_info >= (3, 14):
-        try:
-            from compression import zstd
-        except ImportError:  # an optional part of the standard library
-            pass
-        else:
-            try:
-                return zstd.ZstdDecompressor().decompress(packed, count)
-            except zstd.ZstdError:
-                raise UnreadableBinaryError(_CORRUPT) from None
-    return _through_libzstd(packed, count)
-
-
-def _through_libzstd(packed: bytes, count: int) -> bytes:
-    import ctypes
-
-    library = _libzstd()
-    source = ctypes.create_string_buffer(packed, len(packed))
-    target = ctypes.create_string_buffer(count)
-    cursor = ctypes.c_size_t * 3  # ZSTD_inBuffer and ZSTD_outBuffer: address, size, position
-    reading = cursor(ctypes.addressof(source), len(packed), 0)
-    writing = cursor(ctypes.addressof(target), count, 0)
-    stream = ctypes.c_void_p(library.ZSTD_createDStream())
-    try:
-        result = library.ZSTD_decompressStream(stream, writing, reading)
-    finally:
-        library.ZSTD_freeDStream(stream)
-    if library.ZSTD_isError(ctypes.c_size_t(result)):
-        raise UnreadableBinaryError(_CORRUPT)
-    return target.raw[: writing[2]]
-
-
-@lru_cache(maxsize=None)
-def _libzstd() -> Any:
-    try:
-        import ctypes
-    except ImportError:
-        raise NoDecoderError from None
-    for name in _LIBZSTD_NAMES:
-        try:
-            library = ctypes.CDLL(name)
-        except OSError:
-            continue
-        library.ZSTD_createDStream.restype = ctypes.c_void_p
-        library.ZSTD_decompressStream.restype = ctypes.c_size_t
-        return library
-    raise NoDecoderError
 
 
 def _read_plain(source: Source, start: int, tally: Tally) -> int:
@@ -120,7 +62,7 @@ def _read_compressed(source: Source, rest: Span, tally: Tally) -> int:
     else:
         end = _next_bundle(source, Span(payload, rest.end))
     packed = source.read(payload, min(end - payload, _ENOUGH_INPUT))
-    head = _first_bytes(packed, _LIST_SIZE, zstd=method == 1)
+    head = (decoders.zstd if method == 1 else decoders.deflate)(packed, _LIST_SIZE)
     _read_plain(Source(io.BytesIO(head), len(head)), 0, tally)
     return end
 
@@ -136,15 +78,3 @@ def _next_bundle(source: Source, rest: Span) -> int:
         if found >= 0:
             return offset + found
     return rest.end
-
-
-def _first_bytes(packed: bytes, count: int, *, zstd: bool) -> bytes:
-    """Return up to `count` bytes from the start of a stream, which may be cut short."""
-    if zstd:
-        return _zstd(packed, count)
-    import zlib
-
-    try:
-        return zlib.decompressobj().decompress(packed, count)
-    except zlib.error:
-        raise UnreadableBinaryError(_CORRUPT) from None

@@ -34,8 +34,9 @@ def is_worth_reading(relative: str) -> bool:
 
 def attributed(library: Library, relative: str) -> Library:
     """Name a library's package after its place under site-packages."""
-    package = relative.split("/")[0].partition(".")[0]
-    return library._replace(package=package, names=(normalised(package),))
+    top, _, place = relative.partition("/")
+    package = top.partition(".")[0]
+    return library._replace(package=package, names=(normalised(package),), place=place)
 
 
 def scan(folders: Sequence[str], installed: Distributions) -> tuple[Library, ...]:
@@ -55,7 +56,8 @@ def scan_folder(folder: str) -> tuple[Library, ...]:
     """Read every library and program under a folder as one package."""
     name = os.path.basename(os.path.abspath(folder))
     paths = (p for p in _walk(folder, programs=True) if not is_vendor_library(os.path.basename(p)))
-    return tuple(attributed(library, name) for library in map(read_library, paths) if library)
+    libraries = filter(None, map(read_library, paths))
+    return tuple(attributed(lib, f"{name}/{_place(lib.path, folder)}") for lib in libraries)
 
 
 def is_installed(package: str, folders: Iterable[str]) -> bool:
@@ -119,7 +121,13 @@ def _read(folder: str, top: os.DirEntry[str]) -> Iterator[Library]:
     paths = [path for path in found if is_worth_reading(f"{top.name}/{os.path.basename(path)}")]
     for library in map(read_library, [*paths, *_in_condas_lib(folder, top.name, paths)]):
         if library:
-            yield attributed(library, top.name)
+            yield attributed(library, f"{top.name}/{_place(library.path, top.path)}")
+
+
+def _place(path: str, folder: str) -> str:
+    """Return a path as a wheel would spell it within a folder, or nothing if it lies elsewhere."""
+    prefix = os.path.join(folder, "")
+    return path[len(prefix) :].replace(os.sep, "/") if path.startswith(prefix) else ""
 
 
 def _in_condas_lib(folder: str, package: str, binaries: list[str]) -> list[str]:

@@ -6,16 +6,16 @@ kernels for chosen cards beside their general ones, and pick among them.
 
 from __future__ import annotations
 
-import os
+from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple, Sequence
 
 from ..facts import Library
 from ..report import Finding
 from ..tables import gpus
-from ..targets import capability, cuda_target
+from ..targets import capability, cuda_target, ordered
 from .architecture import judge_targets
-from .fit import Fit, Machine, best_fit
+from .fit import DEFAULT_LOADER, Fit, Loader, Machine, best_fit
 
 _STRAY_SHARE, _STRAY_COUNT = 1 / 20, 2
 _GENERAL_SHARE = 1 / 4
@@ -26,7 +26,7 @@ class _Group(NamedTuple):
 
     targets: tuple[str, ...]
     size: int
-    path: str
+    library: Library
     finding: Finding
 
     @property
@@ -42,7 +42,7 @@ def weigh(
         _Group(
             names,
             size,
-            lib.path,
+            lib,
             judge_targets(subject(package, lib), names, machine, (), lib.ptx_isa),
         )
         for lib in libraries
@@ -69,9 +69,25 @@ def weigh(
     return next(g for g in running if (g.finding.status == "pass") is is_native).finding
 
 
+def relinked(library: Library, arch: str, loader: Loader = DEFAULT_LOADER) -> Library:
+    """Add the target from which the driver would link a library's `-rdc` code again for a GPU.
+
+    It does so where no linked cubin fits, and every object has PTX or a cubin that does.
+    """
+    counts = Counter(dict(library.containers))
+    for names, count in library.linked:
+        gained = []
+        for each in (DEFAULT_LOADER, loader):  # with both, a variable that is at fault gets named
+            fit, target = min(best_fit(own, arch, loader=each) for own, _ in library.objects)
+            if fit is not Fit.NONE and best_fit(names, arch, loader=each)[0] is Fit.NONE:
+                gained.append(target)
+        counts[names] -= count
+        counts[ordered([*names, *gained])] += count
+    return library._replace(containers=tuple((+counts).most_common()))
+
+
 def subject(package: str, library: Library) -> str:
-    file = os.path.basename(library.path)
-    return file if file == package else f"{package} ({file})"
+    return package if library.file == package else f"{package} ({library.file})"
 
 
 def _size(groups: Sequence[_Group]) -> int:
@@ -80,7 +96,7 @@ def _size(groups: Sequence[_Group]) -> int:
 
 def _too_little_runs(running: Sequence[_Group], failing: Sequence[_Group]) -> bool:
     """Whether what runs is too little to be of use, as a helper that was built with other flags."""
-    are_elsewhere = {g.path for g in running}.isdisjoint(g.path for g in failing)
+    are_elsewhere = {g.library.path for g in running}.isdisjoint(g.library.path for g in failing)
     is_a_helper = are_elsewhere and _size(running) <= min(_STRAY_COUNT, _size(failing) / 3)
     return is_a_helper or _size(running) <= _STRAY_SHARE * _size([*running, *failing])
 
@@ -112,7 +128,7 @@ def _is_for_named_cards(targets: tuple[str, ...]) -> bool:
 
 def _partly(package: str, defects: Sequence[_Group], total: int, machine: Machine) -> Finding:
     first = defects[0]
-    where = subject(package, Library(first.path))
+    where = subject(package, first.library)
     message = (
         f"{where} has no usable code for the {machine.gpu} in {_size(defects)} of its "
         f"{total} parts."

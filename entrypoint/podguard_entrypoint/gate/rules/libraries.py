@@ -51,7 +51,7 @@ def loaded(libraries: Sequence[Library], build: Build, arch: str) -> list[Librar
     return [
         library
         for library in ours or kept
-        if is_core(library, arch) or not re.search(known.optional, os.path.basename(library.path))
+        if is_core(library, arch) or not re.search(known.optional, library.file)
     ]
 
 
@@ -68,6 +68,7 @@ def cuda_of(library: Library) -> Version:
 
 def driver_for(library: Library, arch: str) -> Version:
     """Return the driver level that a library needs, which is higher where its PTX is compiled."""
+    library = containers.relinked(library, arch)
     fits = (best_fit(names, arch)[0] for names, _ in library.containers)
     return _level_of_ptx(library) if Fit.PTX in fits else cuda_of(library)
 
@@ -77,7 +78,7 @@ def _level_of_ptx(library: Library) -> Version:
 
 
 def _cards_for(library: Library) -> str | None:
-    core, file = usage.package_of(library).core, os.path.basename(library.path)
+    core, file = usage.package_of(library).core, library.file
     return next((cards for pattern, cards in core.items() if re.search(pattern, file)), None)
 
 
@@ -107,7 +108,9 @@ def _judge_package(
         for lib in libraries
         if lib.problem
     ]
-    readable = [library for library in libraries if not library.problem]
+    readable = [
+        containers.relinked(lib, arch, machine.loader) for lib in libraries if not lib.problem
+    ]
     others = [library for library in readable if not is_core(library, arch)]
     parts = [[library] for library in readable if is_core(library, arch)]
     findings = [_judge_part(known, part, machine, is_the_core=True) for part in parts]

@@ -27,7 +27,10 @@ class KnownPackage(NamedTuple):
     asks_for_gpu: str = ""
     """Patterns for the words with which a job's source chooses a device for it."""
     core: Mapping[str, str] = NOTHING
-    """Patterns for the files that must run, each with one for the cards that need it, or all."""
+    """Patterns for the files that must run, each with one for the cards that need it, or all.
+
+    A file goes by its path within the package's folder, here and in `optional`.
+    """
     optional: str = ""
     """A pattern for the other files that it can do without."""
     ptx_is_intended: bool = False
