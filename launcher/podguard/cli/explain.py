@@ -9,7 +9,7 @@ import click
 
 from podguard_entrypoint.gate.tables import gpus
 
-from ..offline import logs
+from ..offline import excerpts, logs
 from ..system import text
 from . import options
 from .display.console import print_report
@@ -25,6 +25,6 @@ def explain(log: str, gpu: str | None, as_json: bool) -> int:
     if log == "-" and sys.stdin and sys.stdin.isatty():
         print("Paste the log, then press Ctrl-D.", file=sys.stderr)
     blocks = text.log_blocks(None if log == "-" else Path(log))
-    report = logs.explain(logs.of(blocks), model)
+    report = logs.explain(excerpts.of(blocks), model)
     print_report(report, as_json=as_json)
     return report.exit_code

@@ -1,10 +1,9 @@
-"""Explains a log of any size: its error, and the GPU, build and driver that it mentions."""
+"""Explains a log: its error, and the GPU, build and driver that it mentions."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from podguard_entrypoint import versions
 from podguard_entrypoint.errors import UsageError
@@ -19,14 +18,6 @@ from podguard_entrypoint.gate.tables import cuda, gpus, torch_builds
 from ..providers import boot_errors
 from ..system.trace import passing_over
 
-_OVERLAP = 4096
-_FIRST_BLOCKS, _LAST_BLOCKS = 16, 8
-_BLOCKS_A_CLUE = 2
-# Words, in squashed text, near which a log names its GPU, build or driver.
-_CLUES = (
-    *("capabilit", "arch_list", "archlist", "driver", "foundversion", "+cu", "+rocm", "gfx"),
-    *("nvidia", "geforce", "tesla", "radeon", "instinct", "site-packages"),
-)
 _GPU_WITH_CAPABILITY = (
     r"((?:\S+ ){1,8}?)with CUDA capability sm_(\d+)",
     r"Found GPU\d+ (.{1,60}?) which is of (?:cuda|compute) capability (?:\(CC\) )?(\d+\.\d)",
@@ -49,29 +40,6 @@ _AROUND = 4000
 _TAIL_LENGTH = 1 << 18
 
 
-def of(blocks: Iterable[str]) -> str:
-    """Keep the start, the end, and the first places where each error or clue occurs."""
-    kept: list[str] = []
-    recent = deque[tuple[str, str]]()
-    """The last blocks, each with what to keep of it once it is no longer among them."""
-    seen: Counter[str] = Counter()
-    before, was_telling = "", False
-    for number, block in enumerate(blocks):
-        text = signatures.squashed(signatures.plain(before + block))
-        marks = [signature.id for signature in signatures.within(text)]
-        marks += [clue for clue in _CLUES if seen[clue] < _BLOCKS_A_CLUE and clue in text]
-        is_telling = number < _FIRST_BLOCKS or any(seen[mark] < _BLOCKS_A_CLUE for mark in marks)
-        seen.update(marks)
-        if is_telling:
-            recent.append((block, block if was_telling else f"\n{before}{block}"))
-        else:
-            recent.append((block, block[:_OVERLAP] if was_telling else ""))
-        if len(recent) > _LAST_BLOCKS:
-            kept += filter(None, [recent.popleft()[1]])
-        before, was_telling = (before + block)[-_OVERLAP:], is_telling
-    return "".join([*kept, *(block for block, _ in recent)])
-
-
 def explain(log: str, model: gpus.Model | None = None) -> Report:
     found = signatures.recognise(log)
     if (boot := _boot_error(log)) and (not found or found[0].id == "disk-full"):
@@ -86,6 +54,7 @@ def explain(log: str, model: gpus.Model | None = None) -> Report:
     machine, build = Machine(gpu or Gpu("", ""), _driver(text)), _build(text)
     finding = error.finding("fail" if error.signature.blame else "warn")
     finding = finding._replace(found=_facts(machine, build))
+    finding = finding._replace(blame=error.signature.blame_without_a_gate or finding.blame)
     if not fatal and (own := fatal_error.own_error(ending)):
         message = f"The program ended with an error of its own: {own}"
         survived = f"It had survived this: {finding.message}"

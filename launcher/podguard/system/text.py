@@ -42,13 +42,23 @@ def read(path: Path | None, *, lossy: bool = False, limit: int = MAX_BYTES) -> s
     return whole.getvalue()
 
 
-def log_blocks(path: Path | None) -> Iterator[str]:
-    """Yield a log's text, without its NULs.
+def log_blocks(path: Path | None) -> Iterator[bytes]:
+    """Yield a log as UTF-8, which may be malformed, with LF for line ends and without its NULs.
 
     Truncation, Docker's framing and PowerShell's appending leave NULs in a log, so there they say
     nothing of the encoding.
     """
-    return _blocks(path, "replace", drop_nuls=True)
+    chunks = _chunks(path)
+    first = next(chunks, b"")
+    encoding = json.detect_encoding(first[:4].replace(b"\0", b" "))
+    chunks = itertools.chain([first], chunks)
+    if encoding != "utf-8":  # decoding would take longer than the search
+        chunks = map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
+    after_cr = False
+    for chunk in chunks:
+        block = chunk.replace(b"\0", b"").removeprefix(b"\n" if after_cr else b"")
+        after_cr = block.endswith(b"\r")
+        yield block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
 
 
 def name_of(path: Path | None) -> str:
@@ -79,19 +89,25 @@ def plain(value: str) -> str:
     return value if value and value.isprintable() and value == value.strip() else repr(value)
 
 
-def _blocks(path: Path | None, errors: str, *, drop_nuls: bool = False) -> Iterator[str]:
+def _blocks(path: Path | None, errors: str) -> Iterator[str]:
     """Decode UTF-8, or UTF-16 as PowerShell writes it, and make every line end in LF."""
+    chunks = _chunks(path)
+    first = next(chunks, b"")
+    encoding, lines = (
+        json.detect_encoding(first),
+        io.IncrementalNewlineDecoder(None, translate=True),
+    )
+    for text in codecs.iterdecode(itertools.chain([first], chunks), encoding, errors):
+        yield lines.decode(text)
+    yield lines.decode("", final=True)
+
+
+def _chunks(path: Path | None) -> Iterator[bytes]:
     if path is None and sys.stdin is None:
         raise UsageError("standard input is closed; name a file, or pipe one in")
     try:
         with path.open("rb") if path else contextlib.nullcontext(sys.stdin.buffer) as file:
-            data = file.read(_BLOCK)
-            encoding = json.detect_encoding(data[:4].replace(b"\0", b" ") if drop_nuls else data)
-            chunks = itertools.chain([data], iter(lambda: file.read(_BLOCK), b""))
-            lines = io.IncrementalNewlineDecoder(None, translate=True)
-            for text in codecs.iterdecode(chunks, encoding, errors):
-                yield lines.decode(text.replace("\0", "") if drop_nuls else text)
-            yield lines.decode("", final=True)
+            yield from iter(lambda: file.read(_BLOCK), b"")
     except OSError as error:
         raise UsageError(f"cannot read {name_of(path)}: {error.strerror}") from None
 

@@ -157,6 +157,7 @@ def test_a_line_may_be_wrapped_coloured_and_stamped(width):
 def example_of(pattern, chance):
     """Return a text that a signature's pattern matches."""
     text = re.sub(r"\[\^\)\]\{.*?\}|\\S\{.*?\}\??", "x", pattern)
+    text = re.sub(r"\[\\w[^]]*\]\{.*?\}\??", "x", text).replace(":?", ":")
     text = re.sub(r"\\w\*|\[\.\\d\]\*", "", text)
     text = re.sub(r"\\d\+?", "6", re.sub(r"\[(\w)\w*\]\??", r"\1", text))
     group = r"(?<!\\)\(((?:[^()\\]|\\.)*)\)\??"

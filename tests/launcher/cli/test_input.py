@@ -201,6 +201,6 @@ def test_text_opens_in_each_of_unicodes_encodings(encoding):
 )
 def test_a_log_with_an_odd_start_is_still_read(start, encoding):
     write({"log": start + "one line\r\nthis is the last line of the log".encode(encoding)})
-    assert "".join(text.log_blocks(Path("log"))).endswith(
-        "one line\nthis is the last line of the log"
+    assert b"".join(text.log_blocks(Path("log"))).endswith(
+        b"one line\nthis is the last line of the log"
     )

@@ -58,6 +58,22 @@ _NOT_FROM_A_GPU = re.compile(
 _PROGRAMMING_ERRORS = re.compile(
     r"(Attribute|FileNotFound|Index|Key|Name|Type|UnboundLocal|Value|ZeroDivision)Error"
 )
+_FRAME = re.compile(r'File "(.*)", line \d')
+_NATIVE_TRITON = re.compile(r"torch[/\\]_native[/\\].*triton")
+_WITHOUT_NATIVE_TRITON = (
+    "Or set TORCH_DISABLE_NATIVE_JIT=1: it was PyTorch itself that chose Triton for this operator."
+)
+# The figures in torch's out-of-memory error, in squashed text.
+_SIZE = r"(\d+(?:\.\d+)?)(bytes|[kmg]ib)"
+_CAPACITY = (f"total capaci?ty of {_SIZE}", f";{_SIZE} total capacity")
+_NOT_OF_OTHERS = (
+    (f"{_SIZE} (?:is )?free",),
+    (f"this process has {_SIZE}", f"{_SIZE} reserved in total", f"{_SIZE} is allocated by pytorch"),
+    (f"{_SIZE} is reserved by pytorch but",),
+)
+_GIB = {"bytes": 2**-30, "kib": 2**-20, "mib": 2**-10, "gib": 1}
+_CONTEXT_GIB = 2
+"""What CUDA and its libraries may take for a process, beyond what torch counts."""
 
 
 class FatalError(NamedTuple):
@@ -101,11 +117,20 @@ def traced(signature: Signature, log: str, *, is_conclusive: bool = False) -> Fa
     if signature.may_follow:
         causes = (each for each in signatures.recognise(log) if each.id in signature.may_follow)
         signature = next(causes, signature)
+    if signature.id == "out-of-memory" and _others_hold_most_memory(log):
+        signature = signatures.named("memory-held")
     if signature.blame not in ("gpu", "driver", "image"):
         return FatalError(signature, is_conclusive)
-    lines = reversed(signatures.plain(log).split("\n"))
-    telling = (n for n in lines if signatures.search(signature.patterns, signatures.squashed(n)))
-    return FatalError(signature, is_conclusive, _package_in(next(telling, "")))
+    text = signatures.plain(log)
+    before, line = _last_mention(signature, text)
+    package = _package_in(line)
+    if signature.no_build_helps and not package:  # a library's own words, raised where they stand
+        frame = re.search(r"-packages[/\\](\w+)", "".join(_frames(before)[-1:]))
+        package = _other_than_torch(frame[1]) if frame else ""
+    cure = signature.cure_for(signatures.squashed(line or text))
+    if any(map(_NATIVE_TRITON.search, _FRAME.findall(text))):
+        cure += f"\n{_WITHOUT_NATIVE_TRITON}"
+    return FatalError(signature._replace(cure=cure), is_conclusive, package)
 
 
 def own_error(log: str) -> str | None:
@@ -114,7 +139,7 @@ def own_error(log: str) -> str | None:
     if len(lines) != 1 or _GPU_WORDS.search(lines[0].text):
         return None
     raised = _RAISED.match(lines[0].text)
-    files = re.findall(r'File "(.*)", line \d', signatures.plain(log).rpartition(_TRACEBACK)[2])
+    files = _frames(signatures.plain(log))
     is_own = (
         raised
         and _PROGRAMMING_ERRORS.fullmatch(raised[1])
@@ -122,6 +147,36 @@ def own_error(log: str) -> str | None:
         and "-packages" not in files[-1]
     )
     return lines[0].text.strip()[:_LONGEST_START] if is_own else None
+
+
+def _frames(text: str) -> list[str]:
+    """Return the files in the last traceback."""
+    return _FRAME.findall(text.rpartition(_TRACEBACK)[2])
+
+
+def _last_mention(signature: Signature, text: str) -> tuple[str, str]:
+    """Return what precedes the last line that holds an error whole, and that line."""
+    lines = text.split("\n")
+    while lines and not signatures.search(signature.patterns, signatures.squashed(lines[-1])):
+        lines.pop()
+    return "\n".join(lines[:-1]), "".join(lines[-1:])
+
+
+def _others_hold_most_memory(log: str) -> bool:
+    """Whether, by torch's last account, over half of the GPU is neither free nor this process's.
+
+    Its list of processes is no help: in a container, this one is there under another id.
+    """
+    _, found, account = signatures.squashed(signatures.plain(log)).rpartition("triedtoallocate")
+    matches = (signatures.search(each, account[:2000]) for each in (_CAPACITY, *_NOT_OF_OTHERS))
+    total, free, own, spare = (match and float(match[1]) * _GIB[match[2]] for match in matches)
+    if not found or total is None or free is None or own is None:
+        return False
+    return total - free - own - (spare or 0) > max(total / 2, _CONTEXT_GIB)
+
+
+def _other_than_torch(module: str) -> str:
+    return "" if module in ("torch", "nvidia") else packages.named(module).label
 
 
 def _package_in(line: str) -> str:
@@ -133,7 +188,7 @@ def _package_in(line: str) -> str:
     if named := next(known, None):
         return named.label
     path = re.search(r"-packages/(\w+)\S*\.so\b", line)
-    return packages.named(path[1]).label if path and path[1] not in ("torch", "nvidia") else ""
+    return _other_than_torch(path[1]) if path else ""
 
 
 def _last_errors(log: str) -> Iterator[_Line]:
