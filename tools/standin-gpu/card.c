@@ -62,8 +62,14 @@ static const char *error_text(int e) {
         return "no kernel image is available for execution on the device";
     case 214:
         return "uncorrectable ECC error encountered";
+    case 710:
+        return "device-side assert triggered";
+    case 719:
+        return "unspecified launch failure";
     case 802:
         return "system not yet initialized";
+    case 803:
+        return "system has unsupported display driver / cuda driver combination";
     case 804:
         return "forward compatibility was attempted on non supported HW";
     case 801:
@@ -259,7 +265,8 @@ static __thread int last, device;
 
 static int launch(const void *stub) {
     const unsigned char *fatbin = kernels[slot(stub)].fatbin;
-    return fatbin && !has_image(fatbin) ? (last = NO_IMAGE) : 0;
+    int error = fatbin && !has_image(fatbin) ? NO_IMAGE : atoi(setting("STANDIN_LAUNCH", "0"));
+    return error ? (last = error) : 0;
 }
 
 void **__cudaRegisterFatBinary(void **wrapper) {
