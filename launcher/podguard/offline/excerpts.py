@@ -46,11 +46,16 @@ def of(blocks: Iterable[bytes]) -> str:
         if is_telling:
             recent.append((block, block if was_telling else b"\n" + window))
         else:
-            recent.append((block, block[:_OVERLAP] if was_telling else b""))
+            recent.append((block, _whole_lines(block[:_OVERLAP]) if was_telling else b""))
         if len(recent) > _LAST_BLOCKS:
             kept += filter(None, [recent.popleft()[1]])
         before, was_telling = window[-_OVERLAP:], is_telling
     return b"".join([*kept, *(block for block, _ in recent)]).decode(errors="replace")
+
+
+def _whole_lines(text: bytes) -> bytes:
+    """Drop a last line that is cut, since half a number can pass for an error's code."""
+    return text[: text.rfind(b"\n") + 1] or text
 
 
 class _Shapes:

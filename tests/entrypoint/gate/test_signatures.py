@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from podguard_entrypoint.gate.rules import fatal_error, signatures
+from tests.support import parts, run
 
 TRACEBACK = (
     'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'
@@ -146,6 +147,61 @@ def test_a_library_that_wants_a_newer_gpu_is_believed_only_on_an_older_one(arch,
     assert fatal_error.find(log, arch).is_conclusive == is_proof
 
 
+@pytest.mark.parametrize(
+    ("error", "found"),
+    [
+        ("unspecified launch failure", ["launch-failure"]),
+        ("device-side assert triggered", ["own-kernel-bug"]),
+        ("operation not permitted", []),
+    ],
+)
+def test_torchs_hint_at_device_side_assertions_is_no_evidence(error, found):
+    hint = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
+    log = f"{TRACEBACK}torch.AcceleratorError: CUDA error: {error}\n{HINTS}{hint}"
+    assert [signature.id for signature in signatures.recognise(log)] == found
+
+
+def real_torch(source, *options, version="2.14.1", env=()):
+    """Return what a real torch prints as it fails on the stand-in card."""
+    path = "" if version == "2.14.1" else parts.part("second-torch")
+    checked = f"import torch; assert torch.__version__.startswith('{version}'); {source}"
+    python = ["env", f"PYTHONPATH={path}", *env, parts.cuda_python()]
+    return run(*parts.standin(*options), *python, "-c", checked).stderr
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("version", ["2.11.0", "2.14.1"])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--sm 61", "no-kernel-image"),
+        ("--cuda 12.4", "driver-too-old"),
+        ("--fault 999", "unknown-error"),
+        ("--fault 803", "driver-mismatch"),
+        ("--launch 719", "launch-failure"),
+        ("--launch 710", "own-kernel-bug"),
+    ],
+)
+def test_real_torchs_words(version, options, expected):
+    log = real_torch("torch.ones(1, device='cuda')", *options.split(), version=version)
+    assert signatures.recognise(log)[0].id == expected, log
+    assert fatal_error.find(log).signature.id == expected, log
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("expected", ["no-c-compiler", "no-python-header"])
+def test_real_torchs_own_use_of_triton_in_a_slim_image(tmp_path, expected):
+    compiler = tmp_path / "without-headers"
+    compiler.write_text('#!/bin/bash\nexec cc "${@/#-I*include\\/python*/-I/none}"\n')
+    compiler.chmod(0o755)
+    slim = "PATH=/none" if expected == "no-c-compiler" else f"CC={compiler}"
+    source = "a = torch.empty(2, 64, 1, device='cuda'); torch.bmm(a, a.mT)"
+    log = real_torch(source, "--sm", "89", env=["env", "-uCC", slim, f"TRITON_HOME={tmp_path}"])
+    signature = fatal_error.find(log).signature
+    assert signature.id == expected, log
+    assert "TORCH_DISABLE_NATIVE_JIT=1" in signature.cure
+
+
 @pytest.mark.parametrize("width", [7, 20, 41])
 def test_a_line_may_be_wrapped_coloured_and_stamped(width):
     text = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
@@ -158,6 +214,7 @@ def example_of(pattern, chance):
     """Return a text that a signature's pattern matches."""
     text = re.sub(r"\[\^\)\]\{.*?\}|\\S\{.*?\}\??", "x", pattern)
     text = re.sub(r"\[\\w[^]]*\]\{.*?\}\??", "x", text).replace(":?", ":")
+    text = re.sub(r"\[(:?')[^]]*\]\??", r"\1", text)
     text = re.sub(r"\\w\*|\[\.\\d\]\*", "", text)
     text = re.sub(r"\\d\+?", "6", re.sub(r"\[(\w)\w*\]\??", r"\1", text))
     group = r"(?<!\\)\(((?:[^()\\]|\\.)*)\)\??"

@@ -29,7 +29,67 @@ def test_logs_from_the_field(case):
 
 @pytest.mark.parametrize("case", cases("wordings"), ids=lambda case: case["kind"])
 def test_each_frameworks_words_for_a_kind_of_error(case):
-    assert ask("explain", log=case["log"])["findings"][0]["check"] == case["kind"]
+    finding = ask("explain", log=case["log"])["findings"][0]
+    assert finding["check"] == case["kind"]
+    assert case.get("says", "") in f"{finding['message']} {finding['fix']}"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "val_acc: not found",
+        "FileNotFoundError: weights.h5: No such file or directory",
+        "WARNING: this kernel requires SM90, but the GPU is SM86; falling back to Triton",
+        "INFO: the CUTLASS back end requires Hopper",
+        "ValueError: unsupported model architecture",
+    ],
+)
+def test_words_that_only_resemble_an_error(log):
+    assert ask("explain", log=log)["exit_code"] == 89
+
+
+@pytest.mark.parametrize(
+    ("account", "is_held"),
+    [
+        ("Process 7 has 21 GiB memory in use. This process has 2.5 GiB memory in use.", True),
+        ("Process 7 has 3 GiB memory in use. This process has 20.5 GiB memory in use.", False),
+        ("Process 7 has 23.5 GiB memory in use. 22.9 GiB is allocated by PyTorch.", False),
+        ("5 GiB is allocated by PyTorch, and 17 GiB is reserved by PyTorch but unused.", False),
+        ("Process 7 has 22 GiB memory in use. 900 MiB is allocated by PyTorch.", True),
+        ("Process 7 has 23.5 GiB memory in use.", False),
+    ],
+)
+def test_no_larger_card_is_offered_for_memory_that_others_hold(account, is_held):
+    log = f"{OUT_OF_MEMORY} GPU 0 has a total capacity of 23.64 GiB of which 90 MiB is free. "
+    answer = ask("explain", log=log + account)
+    assert answer["findings"][0]["check"] == ("memory-held" if is_held else "out-of-memory")
+    assert ("These have more" in answer["text"]) != is_held
+
+
+@pytest.mark.parametrize(
+    ("file", "is_offered"),
+    [
+        ("/lib/site-packages/torch/_native/ops/bmm_outer_product/triton_impl.py", True),
+        ("/lib/site-packages/torch/_native/registry.py", False),
+        ("/lib/site-packages/torch/_inductor/codegen/triton.py", False),
+    ],
+)
+def test_torchs_switch_is_offered_only_where_torch_chose_triton(file, is_offered):
+    answer = ask("explain", log=raised("RuntimeError: Failed to find C compiler.", file))
+    assert ("TORCH_DISABLE_NATIVE_JIT=1" in answer["text"]) == is_offered
+
+
+def test_a_wrapped_error_still_has_its_header_named():
+    log = "a.cu:1:10: fatal error: cuso\nlverDn.h: No such fi\nle or directory"
+    assert "libcusolver-dev" in ask("explain", log=log)["text"]
+
+
+@pytest.mark.parametrize(
+    ("more", "blame"),
+    [("", "image"), ("Failed to initialize NVML: Driver/library version mismatch\n", "host")],
+)
+def test_error_803_is_the_images_unless_nvml_is_mismatched_too(more, blame):
+    assert ask("explain", log=more + raised("RuntimeError: CUDA error 803"))["blame"] == blame
 
 
 @pytest.mark.parametrize(
