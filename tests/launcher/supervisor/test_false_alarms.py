@@ -55,7 +55,7 @@ def test_what_is_allowed_rules_no_offer_out(cloud):
     cloud(gpus=(GpuSpec(RTX_5090, 0.5),), images=WITH_TORCH)
     refused = run_job("exit()\nimport torch")
     assert (refused.returncode, "--allow architecture" in refused.stderr) == (80, True), refused
-    assert dry_run("job.py", "--allow", "architecture").gpus == ["RTX 5090"]
+    assert dry_run("job.py", "--allow", "architecture").gpus == [RTX_5090]
 
 
 @pytest.mark.parametrize("command", [("run", "job.py"), ("check",)])

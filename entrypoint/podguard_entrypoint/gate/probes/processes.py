@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from functools import lru_cache
 from typing import Iterable, Iterator, NamedTuple
 
 from .files import entries, read_text
@@ -11,6 +12,8 @@ from .files import entries, read_text
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd")
 # They report on a job for as long as it exists, so they would keep a hung one alive.
 _MONITORS = ("wandb-core", "wandb-service", "gpu_stats", "nvidia-smi")
+_STORE_OF_TORCH = "pt_tcpstore_uv"  # a thread, which answers the heartbeats of hung ranks too
+_TRIES = 3
 _CONNECTED_OR_CONNECTING = ("01", "02")
 
 
@@ -64,6 +67,7 @@ class Member(NamedTuple):
     ram: int
     new_pages: int
     """How many it has touched for the first time. A process that only spins touches none."""
+    threads: int = 1
 
 
 class Work(NamedTuple):
@@ -111,11 +115,11 @@ def all_but(*pids: int) -> list[Member]:
 
 
 def work_of(members: list[Member]) -> Work:
-    counts = [read_text(f"/proc/{member.pid}/io").split() for member in members]
+    counts = [_read_and_written(member) for member in members]
     return Work(
         cpu_seconds=sum(member.cpu_seconds for member in members),
-        read=sum(int(words[1]) for words in counts if words),
-        written=sum(int(words[3]) for words in counts if words),
+        read=sum(read for read, _ in counts),
+        written=sum(written for _, written in counts),
         page_faults=sum(member.page_faults for member in members),
         ram=sum(member.ram for member in members),
     )
@@ -129,6 +133,28 @@ def connections_of(members: list[Member]) -> int:
         f"socket:[{row[9]}]" for row in rows if row[9:] and row[3] in _CONNECTED_OR_CONNECTING
     }
     return sum(path in sockets for path, _ in open_files(member.pid for member in members))
+
+
+def _read_and_written(member: Member) -> tuple[int, int]:
+    """Return a process's bytes, less those that torch's store has written to its sockets."""
+    stores = _stores_in(member.pid, member.started, member.threads)
+    for _ in range(_TRIES):
+        before = sum(_counts_in(store)[1] for store in stores)
+        read, written = _counts_in(f"/proc/{member.pid}")
+        if before == sum(_counts_in(store)[1] for store in stores):
+            break
+    return read, written - before
+
+
+def _counts_in(folder: str) -> tuple[int, int]:
+    words = read_text(f"{folder}/io").split()
+    return (int(words[1]), int(words[3])) if words else (0, 0)
+
+
+@lru_cache(maxsize=1024)
+def _stores_in(pid: int, _started: int, threads: int) -> list[str]:
+    tasks = (entry.path for entry in entries(f"/proc/{pid}/task")) if threads > 1 else ()
+    return [task for task in tasks if read_text(f"{task}/comm").strip() == _STORE_OF_TORCH]
 
 
 def _without_monitors(members: Iterable[Member]) -> list[Member]:
@@ -151,5 +177,6 @@ def _member(pid: int) -> Member | None:
             page_faults=int(fields[9]) + int(fields[10]),
             ram=int(fields[21]) * os.sysconf("SC_PAGE_SIZE"),
             new_pages=int(fields[7]) + int(fields[8]),
+            threads=int(fields[17]),
         )
     return None
