@@ -92,7 +92,7 @@ def _read_software(command: commands.Command, options: Options) -> SoftwareProbe
 def _conclude(
     findings: list[Finding], software: SoftwareProbe, host: Host, options: Options
 ) -> Report:
-    findings = allowances.applied(findings, options.allow)
+    findings = allowances.applied(dict.fromkeys(findings), options.allow)
     if host.gpus or host.driver.cuda:
         doubted = host.gpus if _has_failure(findings) and host.gpus[1:] else ()
         unfit = [gpu for gpu in doubted if not _fits(software, host, gpu)]
@@ -133,7 +133,7 @@ def _run_slow_checks(
         findings += _judge_kernels(test, software, host, probe, options)
     with _with_variables(tuple(each.variable for each in findings if each.variable)):
         if options.kernels == "all" and not _stops(findings, options):
-            findings += _try_packages(software, links, conditions)
+            findings += _try_packages(software, links, findings, conditions)
         else:
             findings += links.values()
         if options.smoke and not _stops(findings, options):
@@ -181,7 +181,10 @@ def _judge_kernels(
 
 
 def _try_packages(
-    software: SoftwareProbe, links: dict[str, Finding], conditions: Conditions
+    software: SoftwareProbe,
+    links: dict[str, Finding],
+    earlier: list[Finding],
+    conditions: Conditions,
 ) -> list[Finding]:
     """Import the job's GPU packages and compute with them, which settles doubts about links."""
     from .kernels.runner import SmokeTest
@@ -192,7 +195,7 @@ def _try_packages(
     if not (steps and build.python):
         return list(links.values())
     with contextlib.closing(SmokeTest.through_packages(build.python, steps, conditions)) as test:
-        found = list(trials.judge_trials(test.outcomes(), build, needs))
+        found = list(trials.judge_trials(test.outcomes(), build, needs, earlier))
     found = [_softened_if_unsure(software, each) for each in found]
     return [*trials.overrule(links, found), *found]
 

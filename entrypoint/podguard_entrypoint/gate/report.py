@@ -45,6 +45,8 @@ class Finding(NamedTuple):
     """The path of the library that it is about. Like those below, it is not shown."""
     figures: tuple[float, ...] = ()
     """What was measured, for each GPU."""
+    lacks_kernels: str | None = None
+    """The package of which some part cannot run on this GPU."""
     symptom: str | None = None
     """How a kernel failed, in words that are the same on any machine."""
     variable: str | None = None

@@ -9,6 +9,7 @@ from podguard_entrypoint import versions
 from podguard_entrypoint.gate.probes.distributions import Distributions
 from tests.support import binaries, parts, run, write
 from tests.support.machines import card, environment, gate, torch_files
+from tests.support.packages import assembled
 
 TORCH = torch_files("2.9.1+cu129", "sm_75 sm_80 sm_90 sm_100 sm_120")
 GENERAL = "sm_75 sm_80 sm_90"
@@ -48,6 +49,39 @@ def test_all_of_an_unknown_packages_code_is_weighed(containers, sm, blame, warni
     files = {**TORCH, **package("novel", ops=binaries.cuda_library(*containers))}
     verdict = judged("import torch, novel", files, "--static", sm=sm)
     assert (verdict.json["blame"], len(checks(verdict, "warn"))) == (blame, warnings), verdict
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("job", "verdict"),
+    [
+        ("import novel", "warn"),
+        ("from novel import new", "warn"),
+        ("from novel import old", "fail"),
+        ("from novel.old import run", "fail"),
+        ("try:\n import novel.old\nexcept ImportError:\n pass\nimport novel", "warn"),
+    ],
+)
+def test_a_library_without_kernels_for_the_card_fails_a_job_that_surely_imports_it(job, verdict):
+    old, new = (
+        parts.nvcc(f"sm{sm}.o", "-c", f"-gencode=arch=compute_{sm},code=sm_{sm}").read_bytes()
+        for sm in (80, 120)
+    )
+    outcome = judged(job, {**TORCH, **package("novel", old=old, new=new)}, "--static", sm=120)
+    assert (outcome.json["verdict"], "novel (old.so)" in outcome.text) == (verdict, True), outcome
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("sm", "blame"), [(120, "gpu"), (90, None)])
+def test_an_operation_that_fails_in_words_of_its_own_counts_where_kernels_are_lacking(sm, blame):
+    functional = "def quantize_4bit(*_, **__): raise RuntimeError('launch: invalid argument')"
+    ops = binaries.cuda_library(*[GENERAL] * 4, *[f"{GENERAL} sm_120"] * 4)
+    files = {**package("bitsandbytes", ops=ops), "bitsandbytes/functional.py": functional}
+    write({"job.py": "exit()\nimport torch, bitsandbytes"})
+    python = assembled(over=["cuda-torch"], files=files)
+    verdict = gate("--", python, "job.py", env=card(sm, targets=[f"sm_{sm}"]))
+    assert verdict.json["blame"] == blame, verdict
+    assert "smoke.bitsandbytes" in checks(verdict, "fail" if blame else "warn")
 
 
 def test_a_helper_library_that_fits_does_not_save_a_package():

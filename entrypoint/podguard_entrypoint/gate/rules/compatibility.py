@@ -56,9 +56,8 @@ def judge_packages(build: Build, machine: Machine, needs: Needs) -> Iterator[Fin
         for pair in packages.bad_pairs():
             if pair.package == name and _applies(pair, build, gpu.arch):
                 message = f"{known.label} {version} {pair.problem} ({pair.source})."
-                yield Finding(
-                    "package", "warn", message, pair.fix, "gpu" if pair.cards else "image"
-                )
+                finding = Finding("package", "warn", message, pair.fix, "image")
+                yield finding._replace(blame="gpu", lacks_kernels=name) if pair.cards else finding
     alone = usage.without_gpu_code(build, needs)
     for known in usage.built_for_the_cpu(build, needs):
         if known in alone or needs.devices.get(known.name) == "gpu":

@@ -135,4 +135,4 @@ def _partly(package: str, defects: Sequence[_Group], total: int, machine: Machin
     )
     if first.finding.blame == "driver":
         message += f" They have only PTX, which is too new for {machine.driver_label}."
-    return first.finding._replace(status="warn", message=message)
+    return first.finding._replace(status="warn", message=message, lacks_kernels=package)

@@ -24,7 +24,7 @@ _NVCCS_DEFAULT = ("sm_52", "compute_52")
 def judge_libraries(build: Build, machine: Machine, needs: Needs) -> Iterator[Finding]:
     for package, libraries in by_package(build).items():
         known, needed = usage.package_of(libraries[0]), usage.is_needed(libraries, needs)
-        for finding in _judge_package(known, loaded(libraries, build, machine.gpu.arch), machine):
+        for finding in _judge_in_use(known, libraries, build, machine, needs):
             # Without torch, the job's own binaries are the build.
             if finding.check == "architecture" and (not needed or (build.torch and needs.torch)):
                 finding = finding._replace(check="extension")
@@ -95,6 +95,20 @@ def _variant_for(libraries: Sequence[Library], build: Build) -> tuple[str, Versi
     return min(near, key=lambda v: (v[1] > wanted, abs(v[1][1] - wanted[1])), default=None)
 
 
+def _judge_in_use(
+    known: KnownPackage, libraries: list[Library], build: Build, machine: Machine, needs: Needs
+) -> list[Finding]:
+    """Judge a package, and by itself each of its libraries that the job surely imports by name."""
+    for library in libraries:
+        module = re.sub(r"[/\\]", ".", library.file.partition(".")[0])
+        names = [f"{top}.{module}" if library.place else module for top in library.names]
+        if any(f"{each}.".startswith(f"{name}.") for each in needs.sure_imports for name in names):
+            alone = _judge_package(known, [library], machine)
+            if any(finding.status == "fail" for finding in alone):
+                return alone
+    return _judge_package(known, loaded(libraries, build, machine.gpu.arch), machine)
+
+
 def _judge_package(
     known: KnownPackage, libraries: list[Library], machine: Machine
 ) -> list[Finding]:
@@ -116,6 +130,8 @@ def _judge_package(
     findings = [_judge_part(known, part, machine, is_the_core=True) for part in parts]
     if others:
         finding = _judge_part(known, others, machine, is_the_core=False)
+        if parts and finding.status == "fail":
+            finding = finding._replace(lacks_kernels=name)
         findings.append(softened(finding, f"The core of {name} does run.") if parts else finding)
     failures = [finding for finding in findings if finding.status == "fail"]
     doubts = [finding for finding in findings if finding.status == "warn"]

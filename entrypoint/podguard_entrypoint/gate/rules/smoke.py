@@ -127,6 +127,10 @@ def signature_of(outcome: StepOutcome) -> signatures.Signature | None:
     return next((signature for signature in found if not signature.only_warns), None)
 
 
+def cure_of(signature: signatures.Signature, outcome: StepOutcome) -> str:
+    return signature.cure_for(signatures.squashed(outcome.detail))
+
+
 def excerpt(detail: str) -> str:
     """Keep the first line, which names the error, a compiler's last, and NCCL's warnings."""
     lines = [line.strip()[:300] for line in detail.splitlines() if line.strip()]
@@ -190,7 +194,11 @@ def _described(outcome: StepOutcome) -> Finding:
     message, fix = f"{_TITLES[name]} {VERBS[outcome.result]}{where}.", _FIXES.get(blame)
     if signature and signature.blame == blame:
         message = f"{message} {signature.cause}"
-        fix = _FIXES["host"] if name == "all_reduce" and blame == "host" else signature.cure
+        fix = (
+            _FIXES["host"]
+            if name == "all_reduce" and blame == "host"
+            else cure_of(signature, outcome)
+        )
     if outcome.passed_elsewhere:
         message += " It passed on another GPU of the same model."
     elif outcome.driver_works and blame != "host":

@@ -16,7 +16,7 @@ from ..tables import packages
 from ..tables.packages import KnownPackage
 from . import libraries, usage
 from .signatures import Signature
-from .smoke import VERBS, excerpt, signature_of
+from .smoke import VERBS, cure_of, excerpt, signature_of
 
 _TRIED_WITH_TORCH = ("torchvision", "triton")
 
@@ -43,13 +43,21 @@ def steps_for(build: Build, needs: Needs, imports: Sequence[str]) -> list[Step]:
     return [*(Step("import", 0, name) for name in names), *operations]
 
 
-def judge_trials(outcomes: Sequence[StepOutcome], build: Build, needs: Needs) -> Iterator[Finding]:
+def judge_trials(
+    outcomes: Sequence[StepOutcome], build: Build, needs: Needs, earlier: Sequence[Finding]
+) -> Iterator[Finding]:
+    """A failure is also shown by an `earlier` finding that its package lacks kernels."""
+    causes = {finding.lacks_kernels: finding for finding in earlier}
     imported = (_top(each.step.subject) for each in outcomes if each.step.name == "import")
     failed = {_top(each.step.subject) for each in outcomes if each.failed}
     if names := [name for name in dict.fromkeys(imported) if name not in (*failed, "torch")]:
         yield Finding("import", "pass", f"{', '.join(names)} can be imported.")
     for outcome in outcomes:
-        if outcome.failed:
+        if outcome.result in ("error", "crash") and (cause := causes.get(outcome.step.name)):
+            message = f"{_title(outcome)} {VERBS[outcome.result]}. {cause.message}"
+            found = excerpt(outcome.detail)
+            yield Finding(_check(outcome), "fail", message, cause.fix, cause.blame, found)
+        elif outcome.failed:
             yield _failure(outcome, build, needs)
         elif outcome.result == "absent":
             yield Finding(_check(outcome), "skipped", f"{_title(outcome)}: {outcome.detail}.")
@@ -98,7 +106,7 @@ def _failure(outcome: StepOutcome, build: Build, needs: Needs) -> Finding:
     if known in usage.without_gpu_code(build, needs):
         fix = f"Install {known.replacement}."
     elif signature and signature.blame and _is_telling(signature):
-        blame, fix, is_shown = signature.blame, signature.cure, True
+        blame, fix, is_shown = signature.blame, cure_of(signature, outcome), True
         message += f" {signature.cause}"
     finding = Finding(check, "fail", message, fix, blame, excerpt(outcome.detail))
     if outcome.result == "cpu" and needs.devices.get(known.name) == "cpu":
