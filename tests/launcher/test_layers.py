@@ -107,7 +107,10 @@ def test_only_the_command_line_changes_the_state_of_the_process():
     changes = (
         r"signal\.signal|chdir|putenv|environ(\[.*\] =|\.(update|pop|setdefault))|import click"
     )
-    assert [path for path in holding(changes, LAUNCHER) if not re.search("/(cli|sim)/", path)] == []
+    outside = [path for path in holding(changes, LAUNCHER) if not re.search("/(cli|sim)/", path)]
+    assert outside == ["launcher/podguard/serverless.py"], (
+        "its process is the job, which gets cures"
+    )
 
 
 def test_nothing_in_the_launcher_touches_the_path_of_imports():

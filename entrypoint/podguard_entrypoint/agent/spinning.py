@@ -9,7 +9,7 @@ from ..gate.probes.processes import Member
 
 STILL_CPUS = 0.02
 """Up to this, a process counts as still: timers tick in one that hangs."""
-A_CONTEXT = 100 << 20
+_A_CONTEXT = 100 << 20
 """A GPU with less memory in use has no process on it."""
 _FULL_PERCENT = 95
 _LOW_SHARE_OF_POWER = 0.6  # a hung A100 drew 84 of 300 W; small cards idle nearer to their limit
@@ -49,9 +49,15 @@ class Spin:
             return False
         busy = [n for then, n in pairs if n.cpu_seconds - then.cpu_seconds > STILL_CPUS * seconds]
         # A rank whose GPU rests may be working on the CPU, while the others wait for it.
-        if any((gpu["memory"] or 0) >= A_CONTEXT for gpu in others):
+        if any((gpu["memory"] or 0) >= _A_CONTEXT for gpu in others):
             return len(busy) <= len(watts) and all(_gpu_of(each) in watts for each in busy)
         return len(busy) <= len(watts)
+
+
+def is_collective(gpus: Sequence[Mapping[str, Any]], members: Sequence[Member]) -> bool:
+    """Whether a job's GPUs may be waiting for each other."""
+    in_use = sum((gpu["memory"] or 0) >= _A_CONTEXT for gpu in gpus)
+    return in_use > 1 and any(map(processes.is_in_a_group, members))
 
 
 def _spins(gpu: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from ..gate.probes.processes import Family, Member, Work
 from ..gate.probes.workspace import space_of
 from ..protocol.messages import Usage
 from .output import Output
-from .spinning import A_CONTEXT, STILL_CPUS, Spin
+from .spinning import STILL_CPUS, Spin, is_collective
 from .state import AgentState
 
 # Up to these, a job counts as still: timers tick and connections are kept alive in a hung one.
@@ -106,7 +106,7 @@ class UsageTotals:
             "gpu_idle_for": usage.gpu_idle_for + seconds if is_gpu_idle else 0,
             "still_for": usage.still_for + counted if is_still else 0,
             "spinning_for": usage.spinning_for + counted if spins else 0,
-            "is_on_several_gpus": sum(memory >= A_CONTEXT for memory in memories) > 1,
+            "is_collective": spins and is_collective(now.gpus, now.members),
         }
         self.usage = Usage(**fields)
         return self.usage

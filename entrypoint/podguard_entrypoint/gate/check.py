@@ -113,8 +113,8 @@ def _run_slow_checks(
     """Scan the extensions and the workspace while torch loads, then judge the kernels."""
     from .kernels.runner import Conditions, run_user_command
 
-    models, is_shared = [gpu.name for gpu in host.gpus], health.is_shared(host, options.rental)
-    conditions = Conditions(models, deadline, is_shared, options.allow)
+    is_shared = health.is_shared(host, options.rental)
+    conditions = Conditions(host.gpus, deadline, is_shared, options.allow)
     with contextlib.ExitStack() as cleanup:
         if test := _start_kernels(software, host, options, conditions):
             cleanup.callback(test.close)
@@ -126,12 +126,12 @@ def _run_slow_checks(
         software.scan_extensions()
         findings, needs = _judge_software(software, host), software.needs
         workspace = read_workspace(os.environ)
-        findings += judge_workspace(workspace, needs, len(models), rented=bool(options.rental))
+        findings += judge_workspace(workspace, needs, len(host.gpus), rented=bool(options.rental))
         links = _judge_links(software, host)
         if _stops(findings, options):
             return [*findings, *links.values()]
         findings += _judge_kernels(test, software, host, probe, options)
-    with _with_variables(tuple(each.variable for each in findings if each.variable)):
+    with _with_variables(tuple(word for each in findings for word in each.variables)):
         if options.kernels == "all" and not _stops(findings, options):
             findings += _try_packages(software, links, findings, conditions)
         else:

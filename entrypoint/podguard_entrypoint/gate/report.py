@@ -49,8 +49,8 @@ class Finding(NamedTuple):
     """The package of which some part cannot run on this GPU."""
     symptom: str | None = None
     """How a kernel failed, in words that are the same on any machine."""
-    variable: str | None = None
-    """A NAME=VALUE with which the kernel works."""
+    variables: tuple[str, ...] = ()
+    """The NAME=VALUE words with which the kernel works."""
     is_poor: bool = False
     """Whether the host works, but is worth replacing."""
     only_warns: bool = False
@@ -87,7 +87,7 @@ class Report(NamedTuple):
     @property
     def variables(self) -> dict[str, str]:
         """What the job must be given, since some kernel works only so."""
-        return dict(f.variable.partition("=")[::2] for f in self.findings if f.variable)
+        return dict(word.partition("=")[::2] for f in self.findings for word in f.variables)
 
     @property
     def exit_code(self) -> int:

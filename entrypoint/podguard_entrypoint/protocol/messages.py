@@ -211,12 +211,12 @@ class Usage(NamedTuple):
     """For how long GPU, CPU, output, files and network have all been still."""
     spinning_for: float = 0
     """For how long the same holds, but for GPUs and CPUs that are busy only with waiting."""
-    is_on_several_gpus: bool = False
+    is_collective: bool = False
 
     @property
     def hung_for(self) -> float:
-        """On one GPU, a kernel that spins looks like one that computes in its registers."""
-        return max(self.still_for, self.spinning_for if self.is_on_several_gpus else 0)
+        """Outside a collective, a kernel that spins may be one that computes in its registers."""
+        return max(self.still_for, self.spinning_for if self.is_collective else 0)
 
 
 _SENT_ONCE = ("first_gate", "second_gate", "recheck", "installed")

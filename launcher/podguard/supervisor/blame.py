@@ -66,10 +66,10 @@ def accept_first_gate(context: AttemptContext, report: Report) -> bool:
 def _rejection(context: AttemptContext, failures: Sequence[Finding]) -> events.Rejected:
     """Blame a gate's failures, but not on the host if another machine had a kernel fail alike."""
     blame = conclude(failures).blame
-    kernel = next((each for each in failures if each.symptom and each.blame == "host"), None)
-    if not (blame == "host" and kernel and kernel.symptom):
+    kernel = failures[0]
+    if blame != "host" or not all(each.symptom for each in failures):  # as where NVML agrees
         return events.Rejected(tuple(failures), blame)
-    if not context.failed_before(kernel.symptom):
+    if not context.failed_before(str(kernel.symptom)):
         return events.Rejected(tuple(failures), blame, kernel.symptom)
     message = (
         f"{kernel.message} Another machine gave the same finding, so the cause is likelier in "
@@ -159,7 +159,7 @@ def _confirmed(suspicion: Finding, report: Report | None) -> Diagnosis:
     # The gate only warns of a kernel that the job was not known to use. Now it is known.
     kernels = (f for f in report.findings if f.check.startswith("smoke.") and f.status == "warn")
     if confirmed := next(
-        (f for f in kernels if f.blame == suspicion.blame and not (f.only_warns or f.variable)),
+        (f for f in kernels if f.blame == suspicion.blame and not (f.only_warns or f.variables)),
         None,
     ):
         failure = allowances.with_the_way_past(confirmed._replace(status="fail"))

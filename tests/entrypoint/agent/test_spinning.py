@@ -1,6 +1,8 @@
 """Hangs that keep GPUs and CPUs busy, and the healthy jobs that look like them."""
 
 import contextlib
+import os
+import sys
 
 import pytest
 
@@ -12,14 +14,20 @@ SPINS = {"percent": 100, "memory_percent": 0, "memory": 10**10, "watts": 84, "po
 SPINS["ecc_errors"] = 0
 RESTS = {**SPINS, "percent": 0, "watts": 55}
 SAMPLES = 6
+NAMES_ITSELF = """import os, time
+print(os.environ.get("NAME", "pt_nccl_watchdg"), end="", file=open("/proc/self/comm", "w"))
+print("{}", flush=True), time.sleep(600)"""
 
 
 @pytest.fixture(scope="module")
 def ranks():
-    """The ids of real processes: torchrun's ranks 0 and 1, and one without a rank."""
+    """The ids of real processes: ranks 0 and 1 of a group, one without a rank, and a loner."""
     with contextlib.ExitStack() as stack:
-        variables = ({"LOCAL_RANK": "0"}, {"LOCAL_RANK": "1"}, {})
-        yield [stack.enter_context(Child(["/bin/sleep", "600"], env)).pid for env in variables]
+        variables = ({"LOCAL_RANK": "0"}, {"LOCAL_RANK": "1"}, {}, {"NAME": "python"})
+        command = [sys.executable, "-c", NAMES_ITSELF]
+        children = [stack.enter_context(Child(command, {**os.environ, **env})) for env in variables]
+        assert [child.receive(60) for child in children] == [{}] * 4
+        yield [child.pid for child in children]
 
 
 def watched(ranks, gpus=(SPINS, SPINS), busy=(0, 1), pages=0, watts=(0,), written=0, **growing):
@@ -27,7 +35,9 @@ def watched(ranks, gpus=(SPINS, SPINS), busy=(0, 1), pages=0, watts=(0,), writte
     totals = None
     for n in range(SAMPLES + 2):
         members = [
-            Member(pid, "python", rank in busy, 1, 1, 1, 2.0 * n * (rank in busy), 0, 0, pages * n)
+            Member(
+                pid, "python", rank in busy, 1, 1, 1, 2.0 * n * (rank in busy), 0, 0, pages * n, 2
+            )
             for rank, pid in enumerate(ranks)
         ]
         reading = Reading(
@@ -91,4 +101,9 @@ def test_a_healthy_look_alike_does_not(ranks, healthy):
 @pytest.mark.parametrize("spare", [(), ({**RESTS, "memory": 0},)])
 def test_on_one_gpu_it_may_be_a_long_kernel_and_is_only_pointed_out(ranks, spare):
     usage = watched(ranks, gpus=(SPINS, *spare), busy=(0,))
+    assert (usage.hung_for, usage.spinning_for) == (0, 2 * SAMPLES)
+
+
+def test_so_it_is_with_a_kernel_on_each_of_several_gpus_that_form_no_group(ranks):
+    usage = watched(ranks[3:], busy=(0,))
     assert (usage.hung_for, usage.spinning_for) == (0, 2 * SAMPLES)

@@ -11,7 +11,7 @@ from podguard_entrypoint.gate.kernels import load
 from podguard_entrypoint.gate.kernels.steps import Step, StepOutcome, WrongResultError
 from podguard_entrypoint.gate.report import conclude
 from podguard_entrypoint.gate.rules.health import is_shared
-from podguard_entrypoint.gate.rules.smoke import judge_smoke
+from podguard_entrypoint.gate.rules.smoke import is_out_of_memory, judge_smoke
 from podguard_entrypoint.gate.rules.speed import judge_speed, tflops_in
 from podguard_entrypoint.gate.tables import gpus
 from podguard_entrypoint.gate.tables import load as table
@@ -195,6 +195,36 @@ def test_running_out_of_memory_is_no_fault_of_a_shared_card_or_of_the_load(
     assert any("too little free memory" in each.message for each in report.findings) == (not blame)
 
 
+@pytest.mark.parametrize(("used", "expected"), [(23, True), (1, False)])
+def test_a_cublas_that_does_not_start_on_a_crowded_card_has_run_out_too(used, expected):
+    outcome = StepOutcome(Step("matmul"), "error", "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED")
+    gpu = RTX_4090._replace(memory=24 * GIB, health=Health(used_memory=used * GIB))
+    assert is_out_of_memory(outcome, gpu) == expected
+
+
+@pytest.mark.heavy
+def test_where_fp16_is_broken_and_allowed_the_load_does_without_it():
+    error = "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx`"
+    errors = {f"{kernel} torch.float16": error for kernel in ("matmul", "addmm_")}
+    verdict = with_torch("--allow", "smoke.fp16", errors=errors)
+    assert (verdict.exit_code, checks(verdict, "warn")) == (0, ["smoke.fp16"]), verdict
+    assert "smoke.large_matmul" in checks(verdict, "pass")
+
+
+@pytest.mark.heavy
+def test_only_on_amd_may_a_product_miss_by_a_little():
+    code = """if True:
+        import torch, types
+        from podguard_entrypoint.gate.kernels.torch_card import TorchCard
+        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(major=11, minor=0)
+        add = torch.Tensor.addmm_
+        for torch.version.hip, miss in ((None, 0.001), ("7.0", 0.001), ("7.0", 1)):
+            torch.Tensor.addmm_ = lambda *given, **options: add(*given, **options).add_(miss)
+            card = TorchCard(torch, "cpu")
+            card.matmul(64)[0](1), print(card.has_differed())"""
+    assert run(parts.cuda_python(), "-c", code).stdout.split() == ["True", "False", "True"]
+
+
 @pytest.mark.parametrize(("first", "status"), [("hang", "warn"), ("wrong", "fail")])
 def test_a_failure_that_does_not_repeat_is_never_passed_over(first, status):
     step = Step("bf16")
@@ -290,4 +320,4 @@ def test_a_torch_that_lacks_a_compiler_is_told_to_do_without_one():
     command = (sys.executable, "-m", "podguard_entrypoint", "--", parts.cuda_python(), "-c", code)
     done = run(*command, env=card(lacks_compiler=True))
     assert (done.returncode, done.stdout) == (0, "1.0\n"), done.stderr
-    assert "works only with TORCH_DISABLE_NATIVE_JIT=1" in done.stderr
+    assert "but works with TORCH_DISABLE_NATIVE_JIT=1" in done.stderr

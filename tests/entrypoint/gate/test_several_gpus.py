@@ -4,8 +4,10 @@ import re
 
 import pytest
 
-from podguard_entrypoint.gate.facts import Needs
+from podguard_entrypoint.gate.facts import Gpu, Needs
+from podguard_entrypoint.gate.kernels.runner import Conditions, SmokeTest
 from podguard_entrypoint.gate.kernels.steps import Step, StepOutcome
+from podguard_entrypoint.gate.kernels.workers import Workers
 from podguard_entrypoint.gate.rules.smoke import judge_smoke
 from tests.support import parts, run, write
 from tests.support.machines import ENTRYPOINT, card, environment, gate
@@ -38,7 +40,7 @@ def test_a_hanging_all_reduce_is_cured_for_the_job():
     env = {**card(fault="broken-p2p", count=2), "PODGUARD_STEP_TIMEOUT": "20s"}
     done = run(*ENTRYPOINT, "--", parts.cuda_python(), "job.py", env=env)
     assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr
-    assert re.search(r"warn +An all-reduce works only with NCCL_P2P_DISABLE=1", done.stderr)
+    assert re.search(r"warn +An all-reduce hung, but works with NCCL_P2P_DISABLE=1", done.stderr)
     assert re.search(r"warn +A copy between GPUs gave wrong results", done.stderr)
     assert "through shared memory" in done.stderr
 
@@ -58,6 +60,30 @@ def test_broken_multicast_is_switched_off_and_nccls_own_warning_is_kept():
     verdict = on_two(fault="broken-nvls")
     assert (verdict.exit_code, verdict.json["variables"]) == (0, {"NCCL_NVLS_ENABLE": "0"}), verdict
     assert "nvls.cc:254 NCCL WARN" in said_of(verdict, "all_reduce")["warn"]
+
+
+@heavy
+def test_a_switch_that_only_changes_the_failure_is_kept_and_another_is_added():
+    verdict = on_two(env={"PODGUARD_STEP_TIMEOUT": "20s"}, fault="nccl-hang", has_little_shm=True)
+    assert verdict.json["variables"] == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}, verdict
+
+
+@heavy
+def test_a_load_without_room_does_not_spare_the_all_reduce():
+    verdict = on_two(errors={"addmm_": "CUDA out of memory"})
+    assert (list(said_of(verdict, "large_matmul")), list(said_of(verdict, "all_reduce"))) == (
+        ["skipped"],
+        ["pass"],
+    )
+
+
+def test_the_gpus_are_tried_again_all_at_once(monkeypatch):
+    for name, value in card(count=4, fault="wrong-results").items():
+        monkeypatch.setenv(name, value)
+    begun, begin = [], Workers.begin
+    monkeypatch.setattr(Workers, "begin", lambda *a: (begun.append(len(a[1])), begin(*a)))
+    test = SmokeTest.through_driver(Conditions([Gpu("A40", "sm_86")] * 4, 60), with_load=True)
+    assert ([each.result for each in test.outcomes()], begun) == (["wrong"] * 4, [4, 4])
 
 
 @heavy

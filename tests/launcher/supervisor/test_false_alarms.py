@@ -21,7 +21,7 @@ def hosts(cloud, *faults, **more):
 
 
 @slow
-@pytest.mark.parametrize("fault", ["wrong-results", "ecc-under-load"], ids=["first", "second gate"])
+@pytest.mark.parametrize("fault", ["wrong-results", "bad-memory"], ids=["first", "second gate"])
 def test_the_same_kernel_finding_twice_stops_the_renting_and_shows_the_way_past(cloud, fault):
     hosts(cloud, *[fault] * 5)
     done = run_job("print('ran')")
@@ -34,9 +34,10 @@ def test_the_same_kernel_finding_twice_stops_the_renting_and_shows_the_way_past(
 
 
 @slow
-def test_two_machines_with_different_faults_are_just_two_bad_machines(cloud):
-    hosts(cloud, "bad-memory", "ecc-under-load", "")
-    done = run_job("print('ran')")
+@pytest.mark.parametrize("faults", [("bad-memory", "nan-under-load"), ("ecc-under-load",) * 2])
+def test_different_faults_or_those_that_nvml_confirms_are_two_bad_machines(cloud, faults):
+    hosts(cloud, *faults, "", images=WITH_TORCH)
+    done = run_job("print('ran'); exit()\nimport torch")
     assert (done.stdout, blames(done)) == ("ran\n", ["host", "host", None]), done.stderr
 
 
@@ -46,7 +47,7 @@ def test_the_job_gets_the_switch_that_cures_its_all_reduce(cloud):
     source = "import os; print(os.environ['NCCL_NVLS_ENABLE']); exit()\nimport torch.distributed"
     done = run_job(source, "--gpu-count", "2")
     assert (done.stdout, blames(done)) == ("0\n", [None]), done.stderr
-    assert "works only with NCCL_NVLS_ENABLE=0" in done.stderr
+    assert "but works with NCCL_NVLS_ENABLE=0" in done.stderr
     assert "GB/s through peer access" in done.stderr
 
 

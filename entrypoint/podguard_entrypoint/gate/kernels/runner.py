@@ -6,10 +6,10 @@ import contextlib
 import os
 import sys
 import tempfile
-from typing import Callable, Collection, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, NamedTuple, Sequence
 
 from ...child import Child
-from ..facts import Needs
+from ..facts import Gpu, Needs
 from ..rules import smoke
 from . import nccl
 from .steps import UNDER_LOAD, Setting, Step, StepOutcome
@@ -25,8 +25,7 @@ _COMPILING_FACTOR = 2.5
 
 
 class Conditions(NamedTuple):
-    models: Sequence[str]
-    """The name of each GPU."""
+    gpus: Sequence[Gpu]
     deadline: float
     is_shared: bool = True
     allowed: Collection[str] = ()
@@ -43,17 +42,15 @@ class SmokeTest:
     ) -> None:
         self._rounds = rounds
         self._conditions = conditions
-        self._workers = Workers(
-            module, python, Setting(len(conditions.models), conditions.is_shared)
-        )
-        self._variables: dict[str, str] = {}
+        self._workers = Workers(module, python, Setting(len(conditions.gpus), conditions.is_shared))
+        self._cures: tuple[str, ...] = ()
         self._workers.begin(rounds[0], {})
 
     @classmethod
     def through_torch(cls, python: str, needs: Needs, conditions: Conditions) -> SmokeTest:
         names = [*_ON_EVERY_GPU, *({"triton"} & needs.features), *UNDER_LOAD]
         rounds = _on_all_gpus(names, conditions)
-        if conditions.models[1:]:
+        if conditions.gpus[1:]:
             rounds += [*_on_all_gpus(["all_reduce"], conditions), [Step("peer_copy")]]
         return cls("torch_kernels", rounds, python, conditions)
 
@@ -72,15 +69,17 @@ class SmokeTest:
     def outcomes(self, read_nvml: Callable[[], object] | None = None) -> list[StepOutcome]:
         """Run the steps, and return how each went. NVML is read under the load, and after it."""
         done: list[StepOutcome] = []
-        gpus = range(len(self._conditions.models))
-        for steps in self._rounds:
+        gpus = range(len(self._conditions.gpus))
+        for number, steps in enumerate(self._rounds):
             name = steps[0].name
-            if steps is self._rounds[0]:
+            if not number:
                 outcomes = self._workers.outcomes(steps, self._patience(name))
             else:
+                if name == "large_matmul" and any(o.failed for o in done if o.step.name == "fp16"):
+                    steps[:] = [step._replace(subject="fp32") for step in steps]
                 self._workers.end(gpus[len(steps) :])  # a GPU may allow only one process
                 outcomes = self._run(steps, meanwhile=read_nvml if name == UNDER_LOAD[0] else None)
-            outcomes = [self._settled(outcome, steps, outcomes) for outcome in outcomes]
+            outcomes = self._settled([self._in_context(each, outcomes) for each in outcomes])
             done += outcomes
             if name in _IMPORTS:
                 self._workers.prelude.append(steps[0])
@@ -95,60 +94,95 @@ class SmokeTest:
         """Whether the steps that are left would only fail in the same way."""
         name = outcome.step.name
         if outcome.result == "no_room":
-            return True
+            return name not in UNDER_LOAD
         is_allowed = f"smoke.{name}" in self._conditions.allowed and name != "ptx"
         is_essential = name in smoke.ESSENTIAL or smoke.is_proof(outcome)
         return outcome.failed and (name in _IMPORTS or (is_essential and not is_allowed))
 
-    def _settled(
-        self, first: StepOutcome, steps: list[Step], beside: list[StepOutcome]
-    ) -> StepOutcome:
-        """Find out more about a failure: whether it repeats, and whether a variable cures it."""
-        step, models = first.step, self._conditions.models
-        if not first.failed or first.result == "compiling":
-            return first
-        if smoke.is_out_of_memory(first) and (
-            self._conditions.is_shared or step.name in UNDER_LOAD
-        ):
-            return first._replace(result="no_room")
-        passed = (models[each.step.gpu] for each in beside if each.result == "ok")
-        first = first._replace(passed_elsewhere=len(beside) > 1 and models[step.gpu] in passed)
-        is_suspect = smoke.blame_for(first) == "host"
-        if is_suspect and smoke.is_proof(first):
-            return first
-        again = steps if step.name == "all_reduce" else [step]
-        if is_suspect and not (second := self._run(again)[0]).failed:
-            return second._replace(earlier=first)
-        if cured := self._cured(first, again):
-            return cured
-        if is_suspect and step.name not in ("ptx", *UNDER_LOAD, "all_reduce"):
-            return first._replace(driver_works=self._driver_works(step.gpu))
-        return first
+    def _in_context(self, outcome: StepOutcome, beside: list[StepOutcome]) -> StepOutcome:
+        """Add what the machine, and the same step on its other GPUs, say about a failure."""
+        gpus, gpu = self._conditions.gpus, self._conditions.gpus[outcome.step.gpu :][:1]
+        if not (outcome.failed and gpu):
+            return outcome
+        may_lack_room = self._conditions.is_shared or outcome.step.name in UNDER_LOAD
+        if may_lack_room and smoke.is_out_of_memory(outcome, gpu[0]):
+            return outcome._replace(result="no_room")
+        passed = (gpus[each.step.gpu].name for each in beside if each.result == "ok")
+        return outcome._replace(passed_elsewhere=gpu[0].name in passed)
 
-    def _cured(self, failure: StepOutcome, steps: list[Step]) -> StepOutcome | None:
-        """Try each variable that may cure a failure, but for those that the user has set."""
-        for cure in smoke.cures_for(failure):
-            name, _, value = cure.partition("=")
-            if (
-                name not in os.environ
-                and (tried := self._run(steps, {name: value})[0]).result == "ok"
-            ):
-                self._variables[name] = value
-                return tried._replace(earlier=failure, cured_by=cure)
-        return None
+    def _settled(self, outcomes: list[StepOutcome]) -> list[StepOutcome]:
+        """Find out whether failures repeat, whether a variable cures them, and whose they are."""
+        found = {outcome.step.gpu: outcome for outcome in outcomes}
 
-    def _driver_works(self, gpu: int) -> bool:
-        bare = SmokeTest("driver_kernels", [[Step("ptx", gpu)]], sys.executable, self._conditions)
+        def open_ones(*, of_the_host: bool) -> list[StepOutcome]:
+            failures = (each for each in found.values() if each.failed and not smoke.is_proof(each))
+            return [
+                each
+                for each in failures
+                if each.result not in ("compiling", "no_room")
+                and not (of_the_host and smoke.blame_for(each) != "host")
+            ]
+
+        def note_passes(
+            tries: list[tuple[StepOutcome, StepOutcome]], cure: tuple[str, ...]
+        ) -> None:
+            for first, then in tries:
+                if not then.failed:
+                    found[first.step.gpu] = then._replace(earlier=first, cured_by=cure)
+
+        note_passes(self._again(open_ones(of_the_host=True)), ())
+        note_passes(*self._cured(open_ones(of_the_host=False)))
+        suspects = open_ones(of_the_host=True)
+        if suspects and suspects[0].step.name not in ("ptx", "all_reduce"):
+            works = self._driver_works([each.step.gpu for each in suspects])
+            found.update((each.step.gpu, each._replace(driver_works=works)) for each in suspects)
+        return list(found.values())
+
+    def _again(
+        self, failures: list[StepOutcome], cure: tuple[str, ...] = ()
+    ) -> list[tuple[StepOutcome, StepOutcome]]:
+        """Try all at once, and return each failure with its new outcome."""
+        steps = [failure.step for failure in failures]
+        if steps and steps[0].name == "all_reduce":
+            (steps,) = _on_all_gpus(["all_reduce"], self._conditions)
+        return list(zip(failures, self._run(steps, cure))) if steps else []
+
+    def _cured(
+        self, failures: list[StepOutcome]
+    ) -> tuple[list[tuple[StepOutcome, StepOutcome]], tuple[str, ...]]:
+        """Try each variable that may help, but for those that the user has set.
+
+        One that only changes the failure is kept, and the others are tried on top of it.
+        """
+        kept: tuple[str, ...] = ()
+        untried = list(smoke.cures_for(failures[0])) if failures else []
+        while untried:
+            cure = (*kept, untried.pop(0))
+            if cure[-1].partition("=")[0] in os.environ:
+                continue
+            tries = self._again(failures, cure)
+            first, then = tries[0]
+            if not then.failed:
+                self._cures += cure
+                return tries, cure
+            if not kept and smoke.symptom_of(then) != smoke.symptom_of(first):
+                kept, untried = cure, [each for each in smoke.cures_for(then) if each not in cure]
+        return [], ()
+
+    def _driver_works(self, gpus: list[int]) -> bool:
+        steps = [Step("ptx", gpu) for gpu in gpus]
+        bare = SmokeTest("driver_kernels", [steps], sys.executable, self._conditions)
         with contextlib.closing(bare):
-            return not bare.outcomes()[0].failed
+            return not any(outcome.failed for outcome in bare.outcomes())
 
     def _run(
         self,
         steps: list[Step],
-        variables: Mapping[str, str] | None = None,
+        cure: tuple[str, ...] = (),
         meanwhile: Callable[[], object] | None = None,
     ) -> list[StepOutcome]:
-        name, variables = steps[0].name, {**self._variables, **(variables or {})}
+        name = steps[0].name
+        variables = dict(word.partition("=")[::2] for word in (*self._cures, *cure))
         if name != "all_reduce":
             self._workers.begin(steps, variables)
             return self._workers.outcomes(steps, self._patience(name), meanwhile)
@@ -163,9 +197,11 @@ class SmokeTest:
             return [nccl.with_the_log(outcome, folder)]
 
     def _patience(self, name: str) -> Patience:
-        """NCCL's are the common hangs, and each is waited for several times."""
+        """Those between GPUs are the common hangs, and each is waited for several times."""
         deadline = self._conditions.deadline
-        return Patience(deadline / (4 if name == "all_reduce" else 1), deadline * _COMPILING_FACTOR)
+        return Patience(
+            deadline / (4 if name in smoke.BETWEEN_GPUS else 1), deadline * _COMPILING_FACTOR
+        )
 
 
 def run_user_command(command: str, python: str | None, deadline: float) -> StepOutcome:
@@ -184,4 +220,4 @@ def run_user_command(command: str, python: str | None, deadline: float) -> StepO
 
 
 def _on_all_gpus(names: Sequence[str], conditions: Conditions) -> list[list[Step]]:
-    return [[Step(name, gpu) for gpu in range(len(conditions.models))] for name in names]
+    return [[Step(name, gpu) for gpu in range(len(conditions.gpus))] for name in names]

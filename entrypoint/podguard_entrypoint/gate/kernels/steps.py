@@ -15,7 +15,7 @@ class Step(NamedTuple):
     name: str
     gpu: int = 0
     subject: str = ""
-    """The name to import, the way in which the job uses a package, or a folder to meet in."""
+    """The name to import, the way in which the job uses a package, a dtype, or a folder."""
 
 
 class Setting(NamedTuple):
@@ -37,8 +37,8 @@ class StepOutcome(NamedTuple):
     """How an all-reduce got from one GPU to another."""
     earlier: StepOutcome | None = None
     """The failure of which this was a second try."""
-    cured_by: str | None = None
-    """A NAME=VALUE that the second try had, and the first did not."""
+    cured_by: tuple[str, ...] = ()
+    """The NAME=VALUE words that the second try had, and the first did not."""
     passed_elsewhere: bool = False
     """Whether it passed on another GPU of the same model."""
     driver_works: bool = False

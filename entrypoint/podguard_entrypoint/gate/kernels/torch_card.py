@@ -8,15 +8,21 @@ _DISTINCT_ROWS = 61  # a prime, so that a tile in the wrong place is noticed
 _TENSOR_CORES_SINCE = (7, 0)
 
 
+def is_inexact(torch: Any) -> bool:
+    """The matrix cores of some AMD cards miss even small integers, by far less than a half."""
+    return bool(getattr(torch.version, "hip", None))
+
+
 class TorchCard:
-    def __init__(self, torch: Any, gpu: str) -> None:
+    def __init__(self, torch: Any, gpu: str, *, avoids_fp16: bool = False) -> None:
         self._torch = torch
         self._gpu = gpu
         self._differences = torch.zeros((), dtype=torch.int32, device=gpu)
         self._pattern: Any = None
         properties = torch.cuda.get_device_properties(gpu)
         self.has_own_memory = not getattr(properties, "is_integrated", False)
-        self._has_tensor_cores = (properties.major, properties.minor) >= _TENSOR_CORES_SINCE
+        has_tensor_cores = (properties.major, properties.minor) >= _TENSOR_CORES_SINCE
+        self._is_in_fp16 = has_tensor_cores and not avoids_fp16
 
     def free_memory(self) -> int:
         return int(self._torch.cuda.mem_get_info(self._torch.device(self._gpu).index)[0])
@@ -36,7 +42,7 @@ class TorchCard:
         to which fp16 holds every integer.
         """
         torch, gpu = self._torch, self._gpu
-        dtype = torch.float16 if self._has_tensor_cores else torch.float32
+        dtype = torch.float16 if self._is_in_fp16 else torch.float32
         rows, columns = self.operands(torch, side)
         which = torch.arange(side, device=gpu) % _DISTINCT_ROWS
         a, b = rows.to(dtype).to(gpu)[which], columns.to(dtype).to(gpu)[which].t()
@@ -47,9 +53,9 @@ class TorchCard:
             product.zero_()
             for number in range(count):
                 product.addmm_(a, b, alpha=-1 if number % 2 else 1)
-            self._note_differences(product, expected)
+            self._note_differences(product.round() if is_inexact(torch) else product, expected)
 
-        return multiply, 2.0 * side**3 if self._has_tensor_cores else 0
+        return multiply, 2.0 * side**3 if self._is_in_fp16 else 0
 
     @staticmethod
     def operands(torch: Any, side: int) -> Any:

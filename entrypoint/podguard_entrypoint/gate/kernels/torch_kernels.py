@@ -17,7 +17,7 @@ from typing import Any, Callable
 from ...child import Send
 from . import load, nccl
 from .steps import UNDER_LOAD, AbsentError, Setting, Step, WrongResultError, perform
-from .torch_card import TorchCard
+from .torch_card import TorchCard, is_inexact
 
 _TEN_BIT_EPSILON = 2.0**-10  # of fp16, and of the TF32 through which cuDNN takes fp32
 _LEFT_TO_THE_GATE = datetime.timedelta(hours=1)
@@ -30,7 +30,7 @@ def work(setting: list[Any], send: Send) -> None:
     def run(step: Step) -> Any:
         gpu = f"cuda:{step.gpu}"
         if step.name in UNDER_LOAD:
-            return kernels.under_load(gpu, step.name)
+            return kernels.under_load(gpu, step.name, step.subject)
         return getattr(kernels, step.name)(gpu, *filter(None, [step.subject]))
 
     perform(run, send)
@@ -135,8 +135,8 @@ class TorchKernels:
             add_one[(1,)](on_gpu)
         self._compare(on_gpu, values + 1)
 
-    def under_load(self, gpu: str, name: str) -> Any:
-        card = TorchCard(self.torch, gpu)
+    def under_load(self, gpu: str, name: str, dtype: str) -> Any:
+        card = TorchCard(self.torch, gpu, avoids_fp16=dtype == "fp32")
         figures = getattr(load.Load(card, is_shared=self._setting.is_shared), name)()
         self.torch.cuda.empty_cache()
         return figures
@@ -197,7 +197,10 @@ class TorchKernels:
     def _matmul(self, gpu: str, dtype: Any) -> None:
         # No sum exceeds 64 * 2 * 2 = 256, which even bf16 holds exactly.
         a, b = self._integers(64, 64), self._integers(64, 64, salt=1)
-        self._compare(a.to(dtype).to(gpu) @ b.to(dtype).to(gpu), a.double() @ b.double())
+        product = a.to(dtype).to(gpu) @ b.to(dtype).to(gpu)
+        self._compare(
+            product.round() if is_inexact(self.torch) else product, a.double() @ b.double()
+        )
 
     def _need_capability(self, gpu: str, lowest: tuple[int, int], feature: str) -> None:
         if self.torch.cuda.get_device_capability(gpu) < lowest:

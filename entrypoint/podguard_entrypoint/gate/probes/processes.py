@@ -13,6 +13,7 @@ _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd")
 # They report on a job for as long as it exists, so they would keep a hung one alive.
 _MONITORS = ("wandb-core", "wandb-service", "gpu_stats", "nvidia-smi")
 _STORE_OF_TORCH = "pt_tcpstore_uv"  # a thread, which answers the heartbeats of hung ranks too
+_OF_A_GROUP = ("pt_nccl", _STORE_OF_TORCH)
 _TRIES = 3
 _CONNECTED_OR_CONNECTING = ("01", "02")
 
@@ -125,6 +126,14 @@ def work_of(members: list[Member]) -> Work:
     )
 
 
+def is_in_a_group(member: Member) -> bool:
+    """Whether a process exchanges data with others' GPUs. torch loads NCCL even if it does not."""
+    if any(name.startswith(_OF_A_GROUP) for name in _threads_of(member).values()):
+        return True
+    libraries = read_text(f"/proc/{member.pid}/maps")
+    return "/libnccl" in libraries and "/libtorch" not in libraries
+
+
 def connections_of(members: list[Member]) -> int:
     rows = [
         line.split() for n in ("tcp", "tcp6") for line in read_text(f"/proc/net/{n}").split("\n")
@@ -137,7 +146,7 @@ def connections_of(members: list[Member]) -> int:
 
 def _read_and_written(member: Member) -> tuple[int, int]:
     """Return a process's bytes, less those that torch's store has written to its sockets."""
-    stores = _stores_in(member.pid, member.started, member.threads)
+    stores = [task for task, name in _threads_of(member).items() if name == _STORE_OF_TORCH]
     for _ in range(_TRIES):
         before = sum(_counts_in(store)[1] for store in stores)
         read, written = _counts_in(f"/proc/{member.pid}")
@@ -151,10 +160,15 @@ def _counts_in(folder: str) -> tuple[int, int]:
     return (int(words[1]), int(words[3])) if words else (0, 0)
 
 
-@lru_cache(maxsize=1024)
-def _stores_in(pid: int, _started: int, threads: int) -> list[str]:
-    tasks = (entry.path for entry in entries(f"/proc/{pid}/task")) if threads > 1 else ()
-    return [task for task in tasks if read_text(f"{task}/comm").strip() == _STORE_OF_TORCH]
+def _threads_of(member: Member) -> dict[str, str]:
+    """Return the folder and name of each. They are read again when their number changes."""
+    return _named_threads(member.pid, member.started, member.threads) if member.threads > 1 else {}
+
+
+@lru_cache(maxsize=256)
+def _named_threads(pid: int, *_: int) -> dict[str, str]:
+    tasks = (entry.path for entry in entries(f"/proc/{pid}/task"))
+    return {task: read_text(f"{task}/comm").strip() for task in tasks}
 
 
 def _without_monitors(members: Iterable[Member]) -> list[Member]:

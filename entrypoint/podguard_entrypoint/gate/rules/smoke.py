@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator, Sequence
 
-from ..facts import Needs
+from ..facts import Gpu, Needs
 from ..kernels.steps import UNDER_LOAD, StepOutcome
 from ..report import Blame, Finding, softened
 from . import signatures
@@ -42,10 +42,10 @@ _TITLES = {
     "ptx": "A kernel launched through the driver",
     "command": "The --smoke command",
 }
-_BETWEEN_GPUS = ("peer_copy", "all_reduce")
+BETWEEN_GPUS = ("peer_copy", "all_reduce")
 # What code that we have not read is assumed to use.
 _COMMONLY_USED = ("fp16", "outer_product", "convolution", "attention", "all_reduce")
-_ON_NO_ONE_GPU = ("import_torch", "command", *_BETWEEN_GPUS)
+_ON_NO_ONE_GPU = ("import_torch", "command", *BETWEEN_GPUS)
 # Those that cost the least speed come first.
 _FOR_NCCL = ("NCCL_NVLS_ENABLE=0", "NCCL_CUMEM_HOST_ENABLE=0", "NCCL_SHM_DISABLE=1")
 _WITHOUT_PEER_ACCESS = "NCCL_P2P_DISABLE=1"
@@ -93,7 +93,7 @@ def blame_for(outcome: StepOutcome) -> Blame:
         return "host"
     is_from_the_gpu = outcome.result == "crash" or re.search("CUDA|HIP|NCCL", outcome.detail)
     # The driver's kernel speaks for each GPU, but not under load, nor for the links between them.
-    is_suspect = name in (*_BETWEEN_GPUS, *UNDER_LOAD) or (
+    is_suspect = name in (*BETWEEN_GPUS, *UNDER_LOAD) or (
         name in ESSENTIAL and not outcome.driver_works
     )
     return "host" if is_from_the_gpu and is_suspect else "image"
@@ -103,12 +103,15 @@ def is_proof(outcome: StepOutcome) -> bool:
     """Whether a failure shows a faulty host, however a second try might go."""
     signature = signature_of(outcome)
     is_damaged = signature is not None and signature.blame == "host" and bool(signature.proofs)
-    return is_damaged or (outcome.result == "wrong" and outcome.step.name in UNDER_LOAD)
+    return is_damaged or (outcome.step.name in UNDER_LOAD and blame_for(outcome) == "host")
 
 
-def is_out_of_memory(outcome: StepOutcome) -> bool:
+def is_out_of_memory(outcome: StepOutcome, gpu: Gpu) -> bool:
+    """On a GPU that is mostly taken, so is a library that does not start."""
     signature = signature_of(outcome)
-    return signature is not None and signature.id in signatures.OUT_OF_GPU_MEMORY
+    is_crowded = 2 * (gpu.health.used_memory or 0) > (gpu.memory or 0)
+    causes = (*signatures.OUT_OF_GPU_MEMORY, *(["cublas-start"] if is_crowded else []))
+    return signature is not None and signature.id in causes
 
 
 def cures_for(outcome: StepOutcome) -> tuple[str, ...]:
@@ -125,6 +128,11 @@ def cures_for(outcome: StepOutcome) -> tuple[str, ...]:
 def signature_of(outcome: StepOutcome) -> signatures.Signature | None:
     found = signatures.recognise(outcome.detail) if outcome.detail else []
     return next((signature for signature in found if not signature.only_warns), None)
+
+
+def symptom_of(outcome: StepOutcome) -> str:
+    signature = signature_of(outcome)
+    return f"{outcome.step.name} {outcome.result} {signature.id if signature else ''}"
 
 
 def cure_of(signature: signatures.Signature, outcome: StepOutcome) -> str:
@@ -155,14 +163,14 @@ def _success(passed: Sequence[StepOutcome]) -> Finding:
 def _mended(second: StepOutcome, first: StepOutcome) -> Finding:
     """Judge a step that has failed, and then passed."""
     finding = _described(first)
-    if second.cured_by:
+    if cure := " and ".join(second.cured_by):
+        cause = signature.cause if (signature := signature_of(first)) else ""
         message = (
-            f"{_TITLES[first.step.name]} works only with {second.cured_by}, so the job gets that."
+            f"{_TITLES[first.step.name]} {VERBS[first.result]}, but works with {cure}. {cause}"
         )
-        cause = signature.cause if (signature := signature_of(first)) else finding.message
-        fix = f"Set {second.cured_by} for whatever else you run on this machine."
+        fix = "A job that podguard starts gets that. Set it for anything else that you run here."
         return finding._replace(
-            status="warn", message=f"{message} {cause}", fix=fix, variable=second.cured_by
+            status="warn", message=message.strip(), fix=fix, variables=second.cured_by
         )
     if first.result == "wrong":
         message = f"{finding.message} The second time it did not, as with silent corruption."
@@ -182,7 +190,7 @@ def _failure(outcome: StepOutcome, needs: Needs) -> Finding:
     is_faulty = finding.blame == "host" and (
         outcome.passed_elsewhere or name in UNDER_LOAD or (signature and signature.blame == "host")
     )
-    may_be_our_call = name in _BETWEEN_GPUS and finding.blame == "image" and not signature
+    may_be_our_call = name in BETWEEN_GPUS and finding.blame == "image" and not signature
     if is_faulty or (_is_used(name, needs) and not may_be_our_call):
         return finding
     return softened(finding, "The job is not known to use this.")
@@ -203,9 +211,8 @@ def _described(outcome: StepOutcome) -> Finding:
         message += " It passed on another GPU of the same model."
     elif outcome.driver_works and blame != "host":
         message += " A kernel that needs only the driver does run here."
-    symptom = f"{name} {outcome.result} {signature.id if signature else ''}"
     found = excerpt(outcome.detail)
-    return Finding(f"smoke.{name}", "fail", message, fix, blame, found, symptom=symptom)
+    return Finding(f"smoke.{name}", "fail", message, fix, blame, found, symptom=symptom_of(outcome))
 
 
 def _is_used(name: str, needs: Needs) -> bool:

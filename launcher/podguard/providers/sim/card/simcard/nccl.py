@@ -61,6 +61,8 @@ def _connect(card: dict[str, Any]) -> None:
     if fault == "broken-links" or (fault == "broken-nvls" and os.getenv("NCCL_NVLS_ENABLE") != "0"):
         _log("transport/nvls.cc:254 NCCL WARN Cuda failure 401 'the operation cannot be performed'")
         raise RuntimeError(_UNHANDLED)
+    if card.get("has_little_shm") and not has_peers and os.getenv("NCCL_SHM_DISABLE") != "1":
+        raise RuntimeError("NCCL error: Error while creating shared memory segment /dev/shm/nccl-0")
     _log(f"NCCL INFO Channel 00/0 : 0[0] -> 1[1] via {'P2P/CUMEM' if has_peers else 'SHM/direct'}")
 
 
