@@ -77,7 +77,8 @@ def _rejection(context: AttemptContext, failures: Sequence[Finding]) -> events.R
     )
     fix = "Try another PyTorch, image or model of GPU."
     repeated = kernel._replace(message=message, fix=fix, blame="image")
-    return events.Rejected((allowances.with_the_way_past(repeated),), "image", kernel.symptom)
+    shown = (allowances.with_the_way_past(repeated), *failures[1:])
+    return events.Rejected(shown, "image", kernel.symptom)
 
 
 def announce_pass(context: AttemptContext, report: Report) -> None:

@@ -37,8 +37,6 @@ def test_the_option_that_a_rejection_prints_gets_past_it(files, settings, argume
     env = {**card(**settings), **RENTED, "PODGUARD_ON_EXIT": "exit"}
     rejected = gate(*arguments, env=env)
     assert (rejected.json["verdict"], bool(options_in(rejected))) == ("fail", True), rejected
-    if settings.get("fault") == "bad-memory":  # which also spoils the next step
-        arguments += ["--allow", "smoke.host_copy"]
     done = run(*ENTRYPOINT, *arguments, *options_in(rejected), "--", "echo", "ran", env=env)
     assert (done.returncode, done.stdout) == (0, "ran\n"), done.stderr
     assert "warn  " in done.stderr

@@ -26,9 +26,11 @@ def test_the_same_kernel_finding_twice_stops_the_renting_and_shows_the_way_past(
     hosts(cloud, *[fault] * 5)
     done = run_job("print('ran')")
     assert (done.returncode, blames(done)) == (83, ["host", "image"]), done.stderr
-    options = re.findall(r"(--allow) (\S+) makes it", done.stderr)
-    assert (len(options), len(set(options))) == (2, 1)
-    again = run_job("print('ran')", *options[0])
+    first, second = (
+        re.findall(r"(--allow \S+) makes it", each) for each in done.stderr.split("Rented")[1:]
+    )
+    assert first == second
+    again = run_job("print('ran')", *" ".join(second).split())
     assert (again.stdout, blames(again)) == ("ran\n", [None]), again.stderr
     assert "lets this pass" in again.stderr
 

@@ -96,7 +96,9 @@ class SmokeTest:
         if outcome.result == "no_room":
             return name not in UNDER_LOAD
         is_allowed = f"smoke.{name}" in self._conditions.allowed and name != "ptx"
-        is_essential = name in smoke.ESSENTIAL or smoke.is_proof(outcome)
+        # After a wrong result under load it goes on, so that every --allow is shown at once.
+        is_fatal = smoke.is_proof(outcome) and outcome.result != "wrong"
+        is_essential = name in smoke.ESSENTIAL or is_fatal
         return outcome.failed and (name in _IMPORTS or (is_essential and not is_allowed))
 
     def _in_context(self, outcome: StepOutcome, beside: list[StepOutcome]) -> StepOutcome:
