@@ -48,7 +48,7 @@ class Finding(NamedTuple):
     lacks_kernels: str | None = None
     """The package of which some part cannot run on this GPU."""
     symptom: str | None = None
-    """How a kernel failed, in words that are the same on any machine."""
+    """How a kernel failed, in the same words on any machine, unless only hardware fails so."""
     variables: tuple[str, ...] = ()
     """The NAME=VALUE words with which the kernel works."""
     is_poor: bool = False

@@ -99,6 +99,9 @@ def announce_pass(context: AttemptContext, report: Report) -> None:
         f for f in report.findings if f.status == "warn" or (f.status == "skipped" and f.found)
     ]
     context.say("gate-passed", text, "success" if steps else "warning", doubts)
+    for doubt in doubts:
+        if doubt.only_warns and doubt.blame == "host" and doubt.check != "speed":  # overruled
+            context.warn_at_the_end(doubt.message)
     context.say("job-started", "The job starts.")
 
 

@@ -63,7 +63,9 @@ def _of_the_gpus(findings: Iterable[Finding], plan: Plan, start_up: float) -> li
     if not poor:
         return []
     worst = min(poor, key=lambda finding: finding.share_of_speed or math.inf)
-    message = f"{worst.message} --allow {worst.check} accepts that."
+    checks = [finding.check for finding in poor]
+    checks += ["speed"] if "throttling" in checks else []  # which the load would go on to find
+    message = f"{worst.message} --allow {','.join(dict.fromkeys(checks))} accepts that."
     if not worst.share_of_speed:
         return [Shortfall(message)]
     time_here = plan.planned_time

@@ -149,7 +149,8 @@ class _Rules:
                 message = "The pod has lost its record of the job, which is not run again."
                 return self._with(starts_left=0)._end(Reason.LOST, message)
             case events.UsageSampled(usage):
-                is_working = usage.gpu_percent and not usage.gpu_idle_for  # a later hang is news
+                # Once it works again, a later hang is news.
+                is_working = usage.gpu_percent and not (usage.gpu_idle_for or usage.spinning_for)
                 alerts = (
                     kind for kind in attempt.alerts if not (is_working and kind == "job-idle")
                 )

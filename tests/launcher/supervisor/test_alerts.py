@@ -77,7 +77,7 @@ def test_ranks_that_spin_are_ended_unless_they_wait_for_one_that_saves(cloud, ha
     command = ("python", "-m", "torch.distributed.run", "--nproc-per-node=2", "job.py", hangs)
     done = podguard("run", "--gpu-count", "2", "--idle-timeout", "6s", "--", *command)
     assert done.returncode == (86 if hangs else 1), done.stderr
-    assert ("seems to hang" in done.stderr, "in meet_the_others" in done.stderr) == (
+    assert (done.stderr.count("seems to hang"), "in meet_the_others" in done.stderr) == (
         bool(hangs),
     ) * 2
 

@@ -32,12 +32,12 @@ def test_the_same_kernel_finding_twice_stops_the_renting_and_shows_the_way_past(
     assert first == second
     again = run_job("print('ran')", *" ".join(second).split())
     assert (again.stdout, blames(again)) == ("ran\n", [None]), again.stderr
-    assert "lets this pass" in again.stderr
+    assert "lets this pass" in " ".join(again.report["warnings"])
 
 
 @slow
 @pytest.mark.parametrize("faults", [("bad-memory", "nan-under-load"), ("ecc-under-load",) * 2])
-def test_different_faults_or_those_that_nvml_confirms_are_two_bad_machines(cloud, faults):
+def test_different_faults_or_ecc_errors_are_two_bad_machines(cloud, faults):
     hosts(cloud, *faults, "", images=WITH_TORCH)
     done = run_job("print('ran'); exit()\nimport torch")
     assert (done.stdout, blames(done)) == ("ran\n", ["host", "host", None]), done.stderr

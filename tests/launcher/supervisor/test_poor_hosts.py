@@ -41,8 +41,15 @@ def test_a_card_under_a_power_brake_is_replaced_before_the_upload(cloud, provide
     first, _ = done.report["attempts"]
     assert (done.returncode, done.stdout, done.report["warnings"]) == (0, "once\n", [])
     assert (first["reason"], first["blame"]) == ("poor-host", "host")
-    assert "power brake. --allow throttling accepts that" in first["message"]
+    assert "power brake. --allow throttling,speed accepts that" in first["message"]
     assert done.stderr.count("Uploaded") == 1
+
+
+@slow
+def test_the_option_that_is_printed_keeps_it(cloud):
+    hosts(cloud, BRAKED, HostSpec())
+    assert supervise_here("", "--allow", "throttling,speed").outcome == "succeeded"
+    assert (attempts("reason"), "power brake" in warnings()) == (["finished"], True)
 
 
 @slow
@@ -112,7 +119,9 @@ def test_slow_is_not_broken(cloud, provider, count, options, pods, why):
     hosts(cloud, *[BRAKED] * count, provider=provider, images=(ImageSpec(size_gb=9),))
     assert supervise_here("", *options).outcome == "succeeded"
     assert attempts("reason") == ["poor-host"] * (pods - 1) + ["finished"]
-    assert f"--allow throttling accepts that. The run goes on there, since {why}" in warnings()
+    assert (
+        f"--allow throttling,speed accepts that. The run goes on there, since {why}" in warnings()
+    )
 
 
 @slow

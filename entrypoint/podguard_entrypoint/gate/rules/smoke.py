@@ -9,6 +9,7 @@ from ..facts import Gpu, Needs
 from ..kernels.steps import UNDER_LOAD, StepOutcome
 from ..report import Blame, Finding, softened
 from . import signatures
+from .health import PREFER_ANOTHER
 
 ESSENTIAL = ("import_torch", "elementwise", "matmul", "ptx")
 VERBS = {
@@ -101,9 +102,8 @@ def blame_for(outcome: StepOutcome) -> Blame:
 
 def is_proof(outcome: StepOutcome) -> bool:
     """Whether a failure shows a faulty host, however a second try might go."""
-    signature = signature_of(outcome)
-    is_damaged = signature is not None and signature.blame == "host" and bool(signature.proofs)
-    return is_damaged or (outcome.step.name in UNDER_LOAD and blame_for(outcome) == "host")
+    is_under_load = outcome.step.name in UNDER_LOAD
+    return _is_damage(outcome) or (is_under_load and blame_for(outcome) == "host")
 
 
 def is_out_of_memory(outcome: StepOutcome, gpu: Gpu) -> bool:
@@ -147,6 +147,12 @@ def excerpt(detail: str) -> str:
     return "\n".join(dict.fromkeys([*lines[:1], *last, *of_nccl]))
 
 
+def _is_damage(outcome: StepOutcome) -> bool:
+    """Whether the driver has reported what only broken hardware causes, such as an ECC error."""
+    signature = signature_of(outcome)
+    return signature is not None and signature.blame == "host" and bool(signature.proofs)
+
+
 def _success(passed: Sequence[StepOutcome]) -> Finding:
     first = passed[0]
     how = "succeeded" if first.step.name == "command" else "matched the CPU"
@@ -173,7 +179,7 @@ def _mended(second: StepOutcome, first: StepOutcome) -> Finding:
             status="warn", message=message.strip(), fix=fix, variables=second.cured_by
         )
     if first.result == "wrong":
-        message = f"{finding.message} The second time it did not, as with silent corruption."
+        message = f"{finding.message} A second try was right, which is how silent corruption looks."
         return finding._replace(message=message)
     return softened(finding._replace(fix=None), "It passed when it was tried again.")
 
@@ -193,7 +199,8 @@ def _failure(outcome: StepOutcome, needs: Needs) -> Finding:
     may_be_our_call = name in BETWEEN_GPUS and finding.blame == "image" and not signature
     if is_faulty or (_is_used(name, needs) and not may_be_our_call):
         return finding
-    return softened(finding, "The job is not known to use this.")
+    fix = PREFER_ANOTHER if finding.fix == _FIXES["host"] else finding.fix
+    return softened(finding._replace(fix=fix), "The job is not known to use this.")
 
 
 def _described(outcome: StepOutcome) -> Finding:
@@ -211,8 +218,8 @@ def _described(outcome: StepOutcome) -> Finding:
         message += " It passed on another GPU of the same model."
     elif outcome.driver_works and blame != "host":
         message += " A kernel that needs only the driver does run here."
-    found = excerpt(outcome.detail)
-    return Finding(f"smoke.{name}", "fail", message, fix, blame, found, symptom=symptom_of(outcome))
+    found, symptom = excerpt(outcome.detail), None if _is_damage(outcome) else symptom_of(outcome)
+    return Finding(f"smoke.{name}", "fail", message, fix, blame, found, symptom=symptom)
 
 
 def _is_used(name: str, needs: Needs) -> bool:

@@ -176,7 +176,6 @@ class _Card:
         entry = self._source[kernel:].partition("}")[0]
         name = entry.split()[1].partition("(")[0]
         if self._fault == "ecc-under-load" and name == "matmul":
-            gauges.note_load()
             return 214
         if self._fault != "wrong-results":
             first = ptx.launch(entry, _int(gx), _int(bx), arguments)
@@ -200,10 +199,7 @@ class _Card:
 
     def nvmlDeviceGetTotalEccErrors(self, device: int, kind: int, counter: int, out: int) -> None:
         is_uncorrected_and_volatile = (_int(kind), _int(counter)) == (1, 0)
-        is_damaged = self._fault == "ecc" or (
-            self._fault == "ecc-under-load" and gauges.was_loaded()
-        )
-        _put(out, 2 * is_damaged if is_uncorrected_and_volatile else 7, ctypes.c_uint64)
+        _put(out, 2 * (self._fault == "ecc") if is_uncorrected_and_volatile else 7, ctypes.c_uint64)
 
     def nvmlDeviceGetMemoryInfo_v2(self, device: int, out: int) -> int:
         used = faults.memory_taken(self._card, self._memory) or gauges.gpu_memory()

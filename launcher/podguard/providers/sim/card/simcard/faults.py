@@ -6,8 +6,6 @@ import os
 import time
 from typing import Any
 
-from . import gauges
-
 WATTS = 350
 _SLOWED_TO = {"slow": 0.4, "power-brake": 0.25, "overheats": 0.7}
 _UNDER_LOAD = "addmm_"
@@ -32,7 +30,6 @@ def memory_taken(card: dict[str, Any], total: int) -> int:
 def before_kernel(card: dict[str, Any], name: str, arguments: Any, gpu: int) -> None:
     fault = card["fault"]
     if fault == "ecc-under-load" and name == _UNDER_LOAD:
-        gauges.note_load()
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     if fault == "bad-second-gpu" and gpu and name == "matmul":
         raise RuntimeError("CUDA error: an illegal memory access was encountered")

@@ -10,7 +10,7 @@ import time
 
 from . import settings
 
-_LAST_KERNEL, _GPU_MEMORY, _GPU_OWNER, _RECEIVED, _SENT, _LAST_SPIN, _LOADED = range(7)
+_LAST_KERNEL, _GPU_MEMORY, _GPU_OWNER, _RECEIVED, _SENT, _LAST_SPIN = range(6)
 _BUSY_FOR = 1.0
 
 
@@ -35,14 +35,6 @@ def note_spin() -> None:
 
 def is_spinning() -> bool:
     return time.time() - _gauges()[_LAST_SPIN] < _BUSY_FOR
-
-
-def note_load() -> None:
-    _gauges()[_LOADED] = 1
-
-
-def was_loaded() -> bool:
-    return bool(_gauges()[_LOADED])
 
 
 def note_gpu_memory(count: int) -> None:
