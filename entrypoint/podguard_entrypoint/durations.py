@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from typing import Mapping
 
 from .errors import UsageError
 
+STEP_TIMEOUT = "PODGUARD_STEP_TIMEOUT"
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d{1,7}(?:\.\d+)?) ?([dhms]) ?"
 
@@ -21,9 +23,9 @@ def parse(text: str) -> float:
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, written))
 
 
-def from_env(name: str, default: float) -> float:
+def from_env(name: str, default: float, env: Mapping[str, str] = os.environ) -> float:
     try:
-        return parse(os.environ[name]) if os.environ.get(name) else default
+        return parse(env[name]) if env.get(name) else default
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
 

@@ -45,7 +45,7 @@ class Options(NamedTuple):
 
 def run_gate(options: Options) -> Report:
     """Check this machine. Slow steps are left out once a quick one has failed."""
-    deadline = durations.from_env("PODGUARD_STEP_TIMEOUT", _STEP_TIMEOUT)
+    deadline = durations.from_env(durations.STEP_TIMEOUT, _STEP_TIMEOUT)
     options = options._replace(rental=options.rental or own_pod.rental(os.environ))
     command = commands.understand(options.command)
     with contextlib.ExitStack() as cleanup:

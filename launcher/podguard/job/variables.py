@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dotenv.parser import parse_stream
 
+from podguard_entrypoint import durations
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.gate.probes.files import hugging_face_home
 
@@ -31,6 +32,7 @@ def gather(files: Sequence[Path], assignments: Sequence[str]) -> dict[str, str]:
         env[name] = value if equals else at_home(name) or ""
     for name, value in env.items():
         check_length(f"the variable {name}", f"{name}={value}")
+    durations.from_env(durations.STEP_TIMEOUT, 0, env)  # to refuse it before a pod does
     return env
 
 

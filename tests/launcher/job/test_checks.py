@@ -67,6 +67,7 @@ def warnings_about(files, *arguments):
         ),
         ({}, ["--workdir", "..", "--", "true"], "no such folder inside this one"),
         ({}, ["--env", f"A={'x' * 200_000}", "--", "true"], "the variable A is longer than"),
+        ({}, ["--env", "PODGUARD_STEP_TIMEOUT=600", "--", "true"], "is not a duration"),
         ({"job.py": "", "pyproject.toml": MEMBER}, ["job.py"], "in the workspace's top folder"),
         ({"a.ipynb": "{\n,"}, ["a.ipynb"], "a.ipynb, line 2: not a notebook"),
     ],
