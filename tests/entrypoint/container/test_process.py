@@ -144,5 +144,5 @@ def test_the_single_file_is_reproducible_and_needs_nothing_else():
     assert archive.build.__wrapped__() == archive.build()
     without_source = {"PYTHONPATH": os.environ["PYTHONPATH"].replace("entrypoint:", "nowhere:")}
     done = run(os.environ["PODGUARD_PYTHON"], "gate.pyz", "--", "echo", "ran", env=without_source)
-    assert done.stdout == "ran\n"
+    assert done.stdout == "ran\n", done.stderr
     assert "Verdict: PASS" in done.stderr or "Verdict: WARN" in done.stderr

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from podguard_entrypoint.gate.binaries import decoders, read_library, read_stream
 from podguard_entrypoint.gate.probes.native_code import read_program
 from tests.support import binaries, parts, run, write
-from tests.support.asking import ask
 from tests.support.machines import card, environment, gate
 
 MEMORY_CAP = 32 << 20
@@ -60,6 +59,8 @@ def counted(library, lists=None):
 
 
 def verdict_on(binary, gpu, *arguments):
+    from tests.support.asking import ask  # the other Pythons have no launcher
+
     answer = ask("inspect", f"./{binary}", "--gpu", gpu, *arguments)
     return answer["verdict"], " ".join(finding["message"] for finding in answer["findings"])
 

@@ -69,11 +69,14 @@ class _PatchAfterImport:
             importlib.import_module("simcard.host").install()
         spec: Any = PathFinder.find_spec(name, path) if name in _PATCHES else None
         if spec and spec.origin:
-            execute = spec.loader.exec_module
+            import copy
+
+            # A zip file's loader serves all its modules, and before Python 3.10 lacks these two.
+            spec.loader = loader = copy.copy(spec.loader)
 
             def execute_and_patch(module: Any) -> None:
-                execute(module)
+                exec(loader.get_code(name), vars(module))
                 _patch(name)
 
-            spec.loader.exec_module = execute_and_patch
+            loader.create_module, loader.exec_module = lambda _: None, execute_and_patch
         return spec
