@@ -16,6 +16,7 @@ import threading
 import time
 import urllib.request
 import zipfile
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 arrived = threading.Event()
@@ -50,6 +51,8 @@ class Handler(BaseHTTPRequestHandler):
         status = 401
         if matches(self.headers.get("Authorization", "").encode(), "SECRET"):
             body = read_body(self)
+            with contextlib.suppress(zlib.error):  # any other call is not compressed
+                body = zlib.decompress(body)
             status = 202 if matches(body, "AGENT") else 428  # the agent has yet to come
         self.send_response_only(status)
         self.send_header("Content-Length", "0")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import zlib
 from functools import lru_cache
 from pathlib import Path
 
@@ -86,7 +87,8 @@ class Channel:
     def _exchange(self, verb: str, message: bytes) -> bytes:
         reply = self._post(verb, message)
         if reply.status == wire.AGENT_WANTED:
-            sent = self._post("agent", start_command.agent_at(self._agent))
+            # Unpacked, it is more than the 1 MiB that nginx lets through by default.
+            sent = self._post("agent", zlib.compress(start_command.agent_at(self._agent), 1))
             self._agent_sent = time.monotonic() if sent.status == wire.AGENT_ACCEPTED else None
             raise UnreachableError("the agent is starting")
         # Whatever lacks the checksum comes from a proxy, or was cut short on the way.
