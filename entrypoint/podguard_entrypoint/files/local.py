@@ -318,7 +318,12 @@ def stamp_of(status: os.stat_result) -> str:
 
 def entry_at(path: str, name: str, status: os.stat_result | None = None) -> Entry:
     status = status or os.lstat(path)
-    link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
+    try:
+        link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return entry_at(path, name)  # something else has just taken the link's place
     size, stamp = status.st_size if stat.S_ISREG(status.st_mode) else 0, stamp_of(status)
     return Entry(name, size, status.st_mtime_ns, status.st_mode, link, stamp, "", path, 0, stamp)
 

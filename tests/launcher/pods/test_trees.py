@@ -12,7 +12,7 @@ from podguard.pods.channel import AgentError, UnreachableError
 from podguard.pods.pod_tree import PodTree
 from podguard_entrypoint.files.access import Access
 from podguard_entrypoint.files.bucket import BucketTree
-from podguard_entrypoint.files.local import LocalTree, walk
+from podguard_entrypoint.files.local import LocalTree, entry_at, walk
 from podguard_entrypoint.files.names import fitted
 from podguard_entrypoint.files.s3 import S3Client
 from podguard_entrypoint.files.tree import BadPathError, Entry, sync
@@ -189,3 +189,12 @@ def test_pieces_that_overtake_each_other_arrive_whole_and_a_transfer_resumes(
     sync(entries, ends[0], source=ends[1])
     assert Path(pod.job if is_upwards else "tree", "f").read_bytes() == content
     assert pod.bytes_moved < 13_000_000
+
+
+def test_a_link_that_is_replaced_while_it_is_listed_counts_as_what_is_there_now():
+    os.symlink("elsewhere", "name")
+    of_the_link = os.lstat("name")
+    os.unlink("name")
+    write({"name": "content"})
+    entry = entry_at("name", "name", of_the_link)
+    assert (entry.is_file, entry.link, entry.size) == (True, None, 7)
