@@ -145,7 +145,10 @@ class _BootWatch:
         if pod.state is PodState.STOPPED:
             return events.PodFoundStopped()
         if pod.state.is_broken:
-            return events.HostFailed(f"The pod is {pod.state}, and its container never answered.")
+            said = f" ({pod.message.strip()[-200:]})" if pod.message else ""
+            return events.HostFailed(
+                f"The pod is {pod.state}, and its container never answered{said}."
+            )
         if self._starts >= _RESTART_LOOP:
             return events.HostFailed("The container keeps restarting.")
         if pod.state is PodState.RUNNING:
