@@ -30,13 +30,14 @@ def test_it_installs_nothing_and_writes_the_drivers_answers_out(tmp_path):
         (tmp_path / "real" / path.name).symlink_to(path)
     python = environment("env", {"real.pth": str(tmp_path / "real")})
     filesystem.claim_torch(ImageSpec(torch="2.8.0+cu128"), next(Path("env").glob("lib/*/site-*")))
+    (tmp_path / "gauges").write_bytes(bytes(64))
     settings = {
-        **card(torch="2.8.0+cu128", driver="580.65.06"),
+        **card(torch="2.8.0+cu128", driver="580.65.06", gauges=str(tmp_path / "gauges")),
         "PYTEST_ADDOPTS": "-k 'not binary'",  # a compiled program cannot use the simulated card
         "TEST_NO_SKIPS": "",  # it passes over the packages that a machine lacks
         "TEST_RECORDINGS": str(tmp_path / "answers"),
     }
     done = run(shutil.which("make"), "-C", ROOT, "test-gpu", f"PYTHON={python}", env=settings)
-    assert (done.returncode, "4 passed" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert (done.returncode, "\n8 passed" in done.stdout) == (0, True), done.stdout + done.stderr
     recording = json.loads((tmp_path / "answers/nvidia-a40-580.65.06.json").read_text())
     assert driver_answers.replay(recording)["gpus"][0]["name"] == "NVIDIA A40"

@@ -528,9 +528,10 @@ def test_the_operators_definitions_accept_their_workloads_and_kubernetes_their_p
         return kubectl("create", "--validate=strict", "--dry-run=server", "-f", "-", input=listed)
 
     definitions = parts.part("operators")
-    for command in (["create"], ["wait", "--for=condition=Established", "--timeout=120s"]):
-        done = kubectl(*command, "-f", definitions)
-        assert done.returncode == 0, done.stderr
+    done = kubectl("create", "-f", definitions)
+    assert done.returncode == 0, done.stderr
+    wait = ("wait", "--for=condition=Established", "--timeout=120s", "-f", definitions)
+    eventually(lambda: kubectl(*wait).returncode == 0, 120)  # it fails while there is no status
     kinds = {path.stem for path in definitions.iterdir()}
     items = list(by_name(guarded(OPERATORS)).values())
     defined = [item for item in items if item["kind"] in kinds]

@@ -1,6 +1,7 @@
 """Our kernels and calls, before NVIDIA's and Triton's own tools. None of them needs a card."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -88,7 +89,11 @@ def test_the_real_driver_has_every_function_that_we_call():
 @pytest.mark.parametrize(("env", "exit_code"), [({}, 84), ({"RUNPOD_POD_ID": "pod"}, 82)])
 def test_the_real_driver_without_a_device(env, exit_code):
     folder = str(parts.part("libcuda/cuda-compat"))
-    verdict = gate("--python", environment("env", {}), env={"LD_LIBRARY_PATH": folder, **env})
+    # As root it would make /dev/nvidiactl, and this machine would seem to have a GPU from then on.
+    before = () if os.geteuid() else (parts.program("setpriv"), "--bounding-set=-mknod")
+    env = {"LD_LIBRARY_PATH": folder, **env}
+    verdict = gate("--python", environment("env", {}), env=env, before=before)
+    assert not os.path.exists("/dev/nvidiactl")
     assert (verdict.exit_code, verdict.json["gpus"]) == (exit_code, []), verdict
     assert verdict.json["driver"]["library"].startswith(folder)
 

@@ -325,7 +325,8 @@ def test_an_open_session_holds_the_pod_past_its_deadline(cloud):
     done = podguard("exec", Store().all()[-1].id, "--", "sh", "-c", "sleep 28; echo w > late")
     assert done.returncode == 0, done.stderr
     eventually(lambda: only_pod(simulator).state == "deleted")
-    eventually(lambda: results() == {"late": b"w\n"})  # the run is closed after its pod has gone
+    eventually(lambda: Store().all()[-1].state == "ended")  # which it is after its pod has gone
+    assert results() == {"late": b"w\n"}
 
 
 def test_but_only_within_the_budget(cloud):

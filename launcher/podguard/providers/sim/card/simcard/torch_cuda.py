@@ -8,7 +8,7 @@ import time
 import types
 from typing import Any, Callable
 
-from . import scale
+from . import gauges, scale
 from .limits import NotSimulatedError
 
 _NOTHING_TO_DO = (
@@ -72,6 +72,7 @@ def _state(torch: Any) -> dict[str, Any]:
         **dict.fromkeys(("set_device", "set_device_index"), set_device),
         **dict.fromkeys(("current_device", "current_device_index"), lambda: Current.index),
         "Event": _Event,
+        "_sleep": lambda _cycles: gauges.note_spin(),
         "initial_seed": torch.initial_seed,
         "get_rng_state": lambda *_, **__: torch.get_rng_state(),
         "get_rng_state_all": lambda: [torch.get_rng_state()],
