@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -29,6 +30,8 @@ PODGUARD = (sys.executable, "-P", "-m", "podguard")
 A40, BLACKWELL, RTX_4090 = "NVIDIA A40", "NVIDIA RTX PRO 4000 Blackwell", "NVIDIA GeForce RTX 4090"
 V100, RTX_5090 = "Tesla V100-SXM2-16GB", "NVIDIA GeForce RTX 5090"
 SLEEPS = "import time; open('partial', 'w').write('x'); print('ready'); time.sleep(600)"
+RECORD = re.compile(r"\.podguard/(report\.json|changes\.patch|attempt-\d+/output\.log)")
+"""What podguard puts among a run's results."""
 TIMEOUTS = dataclasses.replace(Timeouts().scaled(0.1), start_again=5, log=1)
 # Without a torch the gate runs a PTX kernel, and a whole run takes a second or two.
 QUICK = {
@@ -142,7 +145,8 @@ def wait_for(path):
 
 def results():
     files = (path for path in Path("outputs").glob("*/**/*") if path.is_file())
-    return {"/".join(path.parts[2:]): path.read_bytes() for path in files}
+    own = (path for path in files if not RECORD.fullmatch("/".join(path.parts[2:])))
+    return {"/".join(path.parts[2:]): path.read_bytes() for path in own}
 
 
 def supervisor_of(run_id):
@@ -156,6 +160,13 @@ def supervisor_of(run_id):
         )
 
     return eventually(find)
+
+
+def count_traffic(simulator):
+    """Return a list that gets the size of each request to the simulator and its pods."""
+    sizes, answer = [], simulator.answer
+    simulator.answer = lambda request, url: sizes.append(len(request.body)) or answer(request, url)
+    return sizes
 
 
 def only_pod(simulator):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import stat
+from typing import Iterable
 
 from .. import storage
 from ..files.tree import is_within
 from .places import Places, Scan
 from .state import AgentState, own_folder
 
-FOLDER = "folder"
+FOLDER, FILE = "folder", "baseline.json"
 
 
 def stamp(status: os.stat_result) -> str:
@@ -40,6 +42,21 @@ def record(state: AgentState, stamps: dict[str, str] | None = None) -> None:
         storage.save(path_on_the_volume(state), on_the_volume)
 
 
+def amend(state: AgentState, paths: Iterable[str]) -> None:
+    """Count these paths in the job's folder as found, just as they are now."""
+    if not (found := storage.load(record_path := path_on_the_volume(state))):
+        return
+    for path in paths:
+        if os.path.lexists(path):
+            status = os.lstat(path)
+            found[path] = FOLDER if stat.S_ISDIR(status.st_mode) else stamp(status)
+        else:
+            found.pop(path, None)
+    taken = os.stat(record_path)
+    storage.save(record_path, found)
+    os.utime(record_path, ns=(taken.st_atime_ns, taken.st_mtime_ns))
+
+
 def load(state: AgentState) -> dict[str, str]:
     if not os.path.exists(_path_in_the_container(state)):
         state.update(was_wiped=exists(state))
@@ -56,7 +73,7 @@ def forget(state: AgentState) -> None:
 
 
 def path_on_the_volume(state: AgentState) -> str:
-    return os.path.join(state.run_folder, "baseline.json")
+    return os.path.join(state.run_folder, FILE)
 
 
 def _path_in_the_container(state: AgentState) -> str:

@@ -6,29 +6,32 @@ import contextlib
 import math
 import time
 
+from .. import durations
 from ..files.manifests import digest_of
 from ..own_pod import SelfTermination
 from ..protocol.buckets import WAIT_AFTER_DELIVERY
-from ..protocol.messages import GRACE, AgentPhase, Ending
+from ..protocol.messages import GRACE, AgentPhase, Ending, warning_time
 from . import clock
+from .sessions import Sessions
 from .snapshots import JobFiles
 from .state import AgentState
 from .workflow import Workflow
 
 _TICK = 0.2
 _LINGER_PAST_BUDGET = 60.0
-_LONGEST_PAUSE = 60.0
+_LONGEST_PAUSE = _LAST_MINUTE = 60.0
 
 
 def enforce(
     state: AgentState, workflow: Workflow, wait_for_launcher: float, pod: SelfTermination | None
 ) -> None:
     """Watch the clocks. Returns only where there is no provider to ask, and exiting will do."""
-    pause = 1.0
+    pause, warnings = 1.0, _Warnings(state, workflow.sessions)
     while True:
         time.sleep(_TICK)
         state.count_traffic()
         state.save_clocks()
+        warnings.give(clock.now())
         ending = overdue(state, clock.now())
         if ending == Ending.IDLE:
             workflow.end_as_idle()
@@ -40,6 +43,35 @@ def enforce(
             state.update(stopping=_leave(state, workflow.files, pod))
             time.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+class _Warnings:
+    """Tells open sessions of a limit twice: in good time, and in its last minute."""
+
+    def __init__(self, state: AgentState, sessions: Sessions) -> None:
+        self._state = state
+        self._sessions = sessions
+        self._given: set[tuple[str, bool]] = set()
+
+    def give(self, now: float) -> None:
+        state = self._state
+        if not (state.settings and state.job_started and self._sessions.open):
+            self._given.clear()  # whoever comes next is told too
+            return
+        ends = {"budget": state.expires or math.inf}
+        if state.phase == AgentPhase.RUNNING and not state.ending:
+            ends["timeout"] = state.since + state.settings.timeout
+        near = {
+            (option, end - now <= _LAST_MINUTE): end - now
+            for option, end in ends.items()
+            if 0 < end - now <= warning_time(end - state.job_started) < math.inf
+        }
+        for option, is_last in near.keys() - self._given:
+            self._sessions.tell(
+                f"--{option} ends this pod in {durations.show(near[option, is_last])}. On your "
+                f"own machine, `podguard extend {state.run} --{option} ...` gives it more."
+            )
+        self._given = set(near)
 
 
 def overdue(state: AgentState, now: float) -> str | None:

@@ -12,30 +12,38 @@ from ..files.manifests import Listing, digest_of
 from ..files.tree import Entry
 from ..protocol import calls
 from ..protocol.messages import (
+    CHANGES,
     MAX_WAIT,
     PROJECT,
     RESTORED,
+    Accepted,
+    AgentPhase,
     CommandOutput,
     Digested,
+    Ending,
     FileContents,
+    JobOrder,
     Kept,
+    Merged,
     Page,
     Received,
     Sent,
     Sizes,
+    SshHost,
     Status,
     Taken,
     Written,
     stored_name,
 )
-from . import baseline, clock, environment, restore, reuse, trees
+from . import baseline, changes, clock, content, environment, restore, reuse, trees
 from .buckets.delivery import Delivery
 from .output import Output
 from .places import below
-from .sessions import LateWrites, Session
+from .sessions import MARK, ExecSession, LateWrites
 from .snapshots import JobFiles, Snapshots
+from .ssh.server import SshConnection, SshServer
 from .state import AgentState
-from .tunnels import Tunnels
+from .tunnels import Tunnel, Tunnels, to_port
 from .workflow import Workflow
 
 
@@ -49,7 +57,9 @@ class Handlers:
         self._snapshots = Snapshots(state, lambda: workflow.files, "launcher")
         self._taking = threading.Lock()
         self._tunnels = Tunnels()
-        self._sessions: dict[str, Session] = {}
+        self._ssh = SshServer(state)
+        self._sessions = workflow.sessions
+        self._commands: dict[str, ExecSession] = {}
         self._late_writes = LateWrites(state, self._sessions)
         self._last_final: tuple[int | None, str | None] = (self._late_writes.mark(), None)
         self._delivery: Delivery | None = None
@@ -83,8 +93,16 @@ class Handlers:
         self._workflow.go()
 
     @answer.register
-    def _set_lifetime(self, call: calls.SetLifetime) -> None:
-        self._state.update(expires=None if call.lifetime is None else clock.now() + call.lifetime)
+    def _set_limits(self, call: calls.SetLimits) -> Accepted:
+        state = self._state
+        with state.changed:
+            if state.phase != AgentPhase.ENDED and state.ending:
+                return Accepted(is_in_time=False)
+            state.set_lifetime(call.lifetime)
+            if state.settings:
+                settings = state.settings._replace(timeout=call.timeout)
+                state.update(settings=settings._replace(keep_on_failure=call.keep_on_failure))
+            return Accepted(is_in_time=state.ending not in (Ending.TIMEOUT, Ending.BUDGET))
 
     @answer.register
     def _check_again(self, _: calls.CheckAgain) -> None:
@@ -122,6 +140,10 @@ class Handlers:
         return Kept(obstacle, is_entered=self._state.holds_results)
 
     @answer.register
+    def _keep_longer(self, call: calls.KeepLonger) -> Accepted:
+        return Accepted(reuse.keep_longer(self._state, call.seconds, call.lifetime))
+
+    @answer.register
     def _take(self, call: calls.Take) -> Taken:
         state, workflow = self._state, self._workflow
         with self._taking:
@@ -133,10 +155,9 @@ class Handlers:
             workflow.transfers.forget()
             workflow.files.forget()
             workflow.files = JobFiles(state)
-            self._set_lifetime(calls.SetLifetime(call.lifetime))
-            cleared = reuse.clear(state, call.setup, call.cache)
-        commands = sum(each.is_running for each in self._sessions.values())
-        return Taken(True, cleared, has_setup=bool(state.last_setup), commands=commands)
+            state.set_lifetime(call.lifetime)
+            cleared = reuse.clear(state, call.setup, call.cache, wants_results=call.wants_results)
+        return Taken(True, cleared, bool(state.last_setup), commands=self._sessions.running)
 
     @answer.register
     def _dismiss(self, _: calls.Dismiss) -> None:
@@ -150,6 +171,8 @@ class Handlers:
             "results-so-far": self._snapshots.take,
             "results": lambda: self._list_the_results(call.any_size, call.as_is),
             "moved-to-volume": self._move_to_volume,
+            "supplied": self._supply,
+            "stored": lambda: Listing(missing=content.store(self._state)),
         }
         is_of_the_job = call.what not in ("tree", "path")
         make = makers[call.what]
@@ -175,6 +198,7 @@ class Handlers:
     @answer.register
     def _write(self, call: calls.Write) -> Written:
         is_taken = self._trees.write(call.tree, call.pieces, call.data, is_packed=call.is_packed)
+        self._sessions.note_use()
         if call.tree.startswith("/"):
             self._late_writes.expect()  # as for a command, only after the write
         return Written(is_taken)
@@ -184,47 +208,69 @@ class Handlers:
         self._trees[call.tree].remove(call.names)
 
     @answer.register
+    def _merge_changes(self, call: calls.MergeChanges) -> Merged:
+        self._sessions.note_use()
+        with self._taking:
+            if self._state.phase != AgentPhase.RUNNING or self._state.ending:
+                raise LookupError("the pod is not open")
+            return Merged(changes.merge(self._state, call.removed))
+
+    @answer.register
     def _exec_start(self, call: calls.ExecStart) -> None:
-        state, wanted = self._state, call.job
-        if call.session in self._sessions:
+        state = self._state
+        if call.session in self._commands:
             return
         self._late_writes.prepare()
-        if state.kept_until:
-            wanted = wanted._replace(env={**self._workflow.variables, **wanted.env})
-        self._sessions[call.session] = Session(
-            wanted.command,
-            environment.for_job(wanted, state),
-            next(filter(os.path.isdir, (state.working_folder, state.job_folder)), state.run_folder),
-            os.path.join(state.folder, f"exec-{len(self._sessions)}"),
+        self._commands[call.session] = command = ExecSession(
+            call.job.command,
+            self._variables_of_a_session(call.job),
+            state.folder_for_sessions,
+            os.path.join(state.folder, f"exec-{len(self._commands)}"),
             interactive=call.interactive,
             terminal=call.terminal,
         )
+        self._sessions.add(command)
         self._late_writes.expect()  # only now, or a listing in between would pass for the last
 
     @answer.register
     def _exec_read(self, call: calls.ExecRead) -> CommandOutput:
-        return self._sessions[call.session].read(call.offset)
+        return self._commands[call.session].read(call.offset)
 
     @answer.register
     def _exec_write(self, call: calls.ExecWrite) -> None:
-        self._sessions[call.session].write(call.offset, call.data)
+        self._commands[call.session].write(call.offset, call.data)
 
     @answer.register
     def _exec_signal(self, call: calls.ExecSignal) -> None:
-        self._sessions[call.session].process.signal(call.signal)
+        self._commands[call.session].process.signal(call.signal)
 
     @answer.register
     def _exec_resize(self, call: calls.ExecResize) -> None:
-        self._sessions[call.session].process.resize(call.terminal)
+        self._commands[call.session].process.resize(call.terminal)
+
+    @answer.register
+    def _ssh_prepare(self, call: calls.SshPrepare) -> SshHost:
+        return self._ssh.prepare(call.public_key)
+
+    @answer.register
+    def _ssh_open(self, call: calls.SshOpen) -> None:
+        def connect() -> Tunnel:
+            self._late_writes.prepare()
+            self._sessions.add(session := self._ssh.connect(self._variables_of_a_session(call.job)))
+            self._late_writes.expect()
+            return session
+
+        self._tunnels.open(call.tunnel, connect)
 
     @answer.register
     def _tunnel_open(self, call: calls.TunnelOpen) -> None:
-        self._tunnels.open(call.tunnel, call.port)
+        self._tunnels.open(call.tunnel, lambda: to_port(call.port))
 
     @answer.register
     def _tunnel_read(self, call: calls.TunnelRead) -> Received:
-        data, has_ended = self._tunnels[call.tunnel].read(call.offset)
-        return Received(has_ended, data)
+        if isinstance(tunnel := self._tunnels[call.tunnel], SshConnection):
+            self._state.note_contact(0, "exec_read")  # it holds the pod as that does
+        return tunnel.read(call.number, call.confirmed)
 
     @answer.register
     def _tunnel_write(self, call: calls.TunnelWrite) -> Sent:
@@ -234,6 +280,13 @@ class Handlers:
     def _tunnel_close(self, call: calls.TunnelClose) -> None:
         self._tunnels.close(call.tunnel)
 
+    def _variables_of_a_session(self, job: JobOrder) -> dict[str, str]:
+        state = self._state
+        own = self._workflow.variables if state.kept_until else {}
+        cures = state.second_gate.variables if state.second_gate else {}
+        job = job._replace(env={**own, **job.env, **cures, MARK: self._sessions.mark})
+        return environment.for_job(job, state)
+
     def _list_a_tree(self, tree: str) -> Listing:
         """Return the versions that a tree has, with those that it has no need of."""
         state, opened = self._state, self._trees.renew(tree)
@@ -242,11 +295,18 @@ class Handlers:
             versions = {**dict.fromkeys(opened.names(), ""), **versions}
             names = (below(path, state.job_folder) for path in reuse.written_by_setup(state))
             versions.update((n, opened.version_given(n)) for n in names if n in versions)
+        elif tree == CHANGES:
+            versions = changes.versions_from_home(state)
         elif tree == RESTORED and (manifest := restore.manifest_of(state)):
             lacking = {entry.version for entry in restore.wanted(state, manifest)}
             there = {entry.version for entry in manifest.entries} - lacking
             versions.update((stored_name(version), version) for version in there)
         return Listing([Entry(name, version=version) for name, version in versions.items()])
+
+    def _supply(self) -> Listing:
+        have = self._list_a_tree(PROJECT).entries
+        content.supply(self._state, {entry.name: entry.version for entry in have})
+        return Listing()
 
     def _list_the_results(self, any_size: bool, as_is: bool) -> Listing:
         mark = self._late_writes.mark()
@@ -270,7 +330,7 @@ class Handlers:
             exit_code=state.exit_code,
             holds_results=state.holds_results,
             has_run_here=baseline.exists(state),
-            sessions=sum(each.is_open for each in list(self._sessions.values())),
+            sessions=self._sessions.open,
             output_size=self._output.size,
             clock=clock.now(),
             job_age=_age(state.job_started),
@@ -286,6 +346,7 @@ class Handlers:
             out_of_memory=state.out_of_memory,
             left_running=state.left_running,
             installed=state.installed,
+            software=state.described,
             usage=state.usage,
             transfer=transfers.status() if transfers.order else None,
             delivered=state.delivered,

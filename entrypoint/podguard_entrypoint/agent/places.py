@@ -122,7 +122,8 @@ def search(
 ) -> Scan:
     """Return all under the tops that is not set apart, a cache or installed software."""
     home = os.path.realpath(os.path.expanduser("~"))
-    in_home = (f"{home}/{path}" for path in load("files")["software_in_the_home_folder"])
+    kinds = ("software_in_the_home_folder", "editors_in_the_home_folder")
+    in_home = (f"{home}/{path}" for kind in kinds for path in load("files")[kind])
     apart = {*apart, *tops, *in_home}
     system = re.compile("|".join(load("files")["system"]))
     software = frozenset(load("files")["software_anywhere"])

@@ -13,9 +13,9 @@ from .. import storage
 from ..files.local import remove_path
 from ..files.tree import folders_of, is_within
 from ..gate.probes.files import read_text
-from ..protocol.messages import INPUTS, TAKEN_MARKER, AgentPhase, Ending
+from ..protocol.messages import CHANGES, INPUTS, TAKEN_MARKER, AgentPhase, Ending
 from ..protocol.wire import checksum
-from . import baseline, caches, clock, installing
+from . import baseline, caches, clock, content, installing
 from .output import Output, tell_provider
 from .places import Places, below, statuses_under
 from .results import largest_first
@@ -42,6 +42,15 @@ def keep(state: AgentState, seconds: float) -> str | None:
     return None
 
 
+def keep_longer(state: AgentState, seconds: float, lifetime: float | None) -> bool:
+    """Return False if the pod no longer waits."""
+    with state.changed:
+        if is_waiting := clock.now() < (state.kept_until or 0) and not state.dismissed:
+            state.set_lifetime(lifetime)
+            state.update(kept_until=clock.now() + seconds)
+        return is_waiting
+
+
 def hand_over(state: AgentState, output: Output, run: str) -> bool:
     """Forget the last job, unless the pod's time is up. Return whether the pod is this run's."""
     with state.changed:
@@ -56,7 +65,9 @@ def hand_over(state: AgentState, output: Output, run: str) -> bool:
         return state.taken_by == run
 
 
-def clear(state: AgentState, setup: str, declared: Sequence[str]) -> dict[str, int]:
+def clear(
+    state: AgentState, setup: str, declared: Sequence[str], *, wants_results: bool
+) -> dict[str, int]:
     """Remove all that the last job wrote, and what its setup did unless that still holds.
 
     The next run's caches stay. Return the bytes of what the job had left, by path.
@@ -86,6 +97,10 @@ def clear(state: AgentState, setup: str, declared: Sequence[str]) -> dict[str, i
         altered |= {path for path in of_setup if not any(is_within(path, c) for c in staying)}
         remove_path(_path(state, "written-by-setup"))
     caches.forget_the_hubs_login((state.ready_at or 0) if state.last_setup else 0)
+    remove_path(content.last_results(state))
+    remove_path(state.tree(CHANGES).root)
+    for path in sizes if wants_results else ():
+        _keep_at_hand(state, path)
     for path in sorted(altered & now.keys(), reverse=True):
         _take_away(state, places, path, is_software=path in scan.software)
     os.makedirs(state.job_folder, exist_ok=True)
@@ -177,6 +192,14 @@ def _what_cannot_be_undone(state: AgentState, found: dict[str, str]) -> str | No
         return f"the package {os.path.basename(package).partition('-')[0]}"
     is_changed = state.has_own_container and now["system"] != before["system"]
     return "the system's packages" if is_changed else None
+
+
+def _keep_at_hand(state: AgentState, path: str) -> None:
+    if is_within(path, state.job_folder):
+        place = os.path.join(content.last_results(state), below(path, state.job_folder))
+        with contextlib.suppress(OSError):  # then it travels
+            os.makedirs(os.path.dirname(place), exist_ok=True)
+            os.link(path, place)
 
 
 def _take_away(state: AgentState, places: Places, path: str, *, is_software: bool) -> None:

@@ -1,4 +1,4 @@
-"""Commands that `podguard exec` runs beside the job, and whether they may have written results."""
+"""What users run beside the job with `exec` or `ssh`, and whether that may have written results."""
 
 from __future__ import annotations
 
@@ -6,16 +6,66 @@ import contextlib
 import os
 import threading
 import time
-from typing import Mapping, Sequence
+from typing import Mapping, Protocol, Sequence
 
+from ..gate.probes import processes
 from ..protocol.messages import MAX_WAIT, AgentPhase, CommandOutput
-from . import baseline
+from . import baseline, clock
 from .output import Output
 from .process import Process
 from .state import AgentState
 
+MARK = "PODGUARD_SESSION_MARK"
+"""A variable that all processes of sessions inherit, also those that outlive them."""
+SILENT_FOR = 3 * MAX_WAIT
+"""A session whose user has not asked for output for so long is no longer open."""
 
-class Session:
+
+class Session(Protocol):
+    @property
+    def is_running(self) -> bool: ...
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it runs, and somebody still waits for it."""
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self.mark = os.urandom(8).hex()
+        self.last_used = 0.0
+        self._all: list[Session] = []
+
+    def add(self, session: Session) -> None:
+        self._all.append(session)
+        self.note_use()
+
+    def note_use(self) -> None:
+        self.last_used = clock.now()
+
+    @property
+    def open(self) -> int:
+        return sum(each.is_open for each in self._all)
+
+    @property
+    def running(self) -> int:
+        """How many run. All that they have left running counts as one."""
+        return sum(each.is_running for each in self._all) or bool(self.processes())
+
+    def processes(self) -> list[int]:
+        marked, candidates = f"{MARK}={self.mark}", processes.running() if self._all else ()
+        return [pid for pid in candidates if marked in processes.variables_of(pid)]
+
+    def tell(self, text: str) -> None:
+        """Write a line to each of their terminals, as `wall` does."""
+        paths = {path for path, _ in processes.open_files(self.processes())}
+        for path in (path for path in paths if path.startswith("/dev/pts/") and path[-1].isdigit()):
+            flags = os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK
+            with contextlib.suppress(OSError), open(os.open(path, flags), "wb", 0) as terminal:
+                terminal.write(f"\r\n\apodguard: {text}\r\n".encode())
+
+
+class ExecSession:
     def __init__(
         self,
         command: Sequence[str],
@@ -44,8 +94,7 @@ class Session:
 
     @property
     def is_open(self) -> bool:
-        """Whether it runs, and somebody still waits for it."""
-        return self.is_running and time.monotonic() - self._last_read < 3 * MAX_WAIT
+        return self.is_running and time.monotonic() - self._last_read < SILENT_FOR
 
     def read(self, offset: int) -> CommandOutput:
         self._last_read = time.monotonic()
@@ -80,14 +129,14 @@ class Session:
 
 
 class LateWrites:
-    def __init__(self, state: AgentState, sessions: Mapping[str, Session]) -> None:
+    def __init__(self, state: AgentState, sessions: Sessions) -> None:
         self._state = state
         self._sessions = sessions
         self._count = 0
 
     @property
     def are_under_way(self) -> bool:
-        return any(session.is_running for session in list(self._sessions.values()))
+        return bool(self._sessions.running)
 
     def prepare(self) -> None:
         """Make sure that what is written next can be told, also if no job has run."""

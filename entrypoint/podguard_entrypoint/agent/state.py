@@ -15,11 +15,13 @@ from ..protocol import wire
 from ..protocol.messages import (
     INPUTS,
     PROJECT,
+    WANTED,
     AgentPhase,
     Collected,
     Ending,
     Failure,
     PodSettings,
+    Software,
     Usage,
 )
 from . import clock
@@ -36,6 +38,8 @@ _KEPT_BETWEEN_JOBS = (
     "settings",
     "tool_caches",
     "software",
+    "described",
+    "described_at",
     "ready_at",
     "last_setup",
     "last_pass",
@@ -84,8 +88,11 @@ class Stored:
     """The caches that the job's variables name."""
     software: dict[str, Any] | None = None
     """The packages that the job found."""
+    described: Software | None = None
+    described_at: str | None = None
+    """The stamp of the packages that it describes."""
     ready_at: float | None = None
-    """When it did, by the clock that files are stamped with."""
+    """When the job was ready, by the clock that files are stamped with."""
     usage: Usage | None = None
     ending: str | None = None
     ending_since: float | None = None
@@ -170,6 +177,11 @@ class AgentState(Stored):
         )
 
     @property
+    def folder_for_sessions(self) -> str:
+        """The job's, unless that has yet to arrive or has been deleted."""
+        return next(filter(os.path.isdir, (self.working_folder, self.job_folder)), self.run_folder)
+
+    @property
     def idle_timeout(self) -> float | None:
         return self.settings.idle_timeout if self.settings else None
 
@@ -178,8 +190,11 @@ class AgentState(Stored):
         scratch = os.path.join(self.folder, "arriving", name)
         if name in (PROJECT, INPUTS):
             return LocalTree(self.job_folder, scratch, os.path.join(self.notes_folder, name))
-        folder = os.path.join(self.folder, name)
+        folder = os.path.join(self.notes_folder if name == WANTED else self.folder, name)
         return LocalTree(folder, scratch, f"{folder}.journal")
+
+    def set_lifetime(self, seconds: float | None) -> None:
+        self.update(expires=None if seconds is None else clock.now() + seconds)
 
     def begin_again(self, run: str) -> None:
         """Forget all about the last job."""

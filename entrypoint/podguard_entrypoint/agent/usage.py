@@ -12,6 +12,7 @@ from ..child import Child, runs_a_module
 from ..gate.probes import processes, resources
 from ..gate.probes.processes import Family, Member, Work
 from ..gate.probes.workspace import space_of
+from ..gate.tables import load
 from ..protocol.messages import Usage
 from .output import Output
 from .spinning import STILL_CPUS, Spin, is_collective
@@ -184,8 +185,9 @@ class Sampler:
     def _members(self) -> list[Member]:
         """Return whatever may work for the command, such as a server that setup has started."""
         if not self._state.has_own_container:
-            return self._family.members()
-        return [each for each in processes.all_but(os.getpid()) if not self._is_ours(each)]
+            return _without_editors(self._family.members())
+        others = processes.all_but(os.getpid())
+        return _without_editors([each for each in others if not self._is_ours(each)])
 
     def _is_ours(self, member: Member) -> bool:
         """Whether a process reads the GPUs or sends results beside the job. It may have ended."""
@@ -200,6 +202,14 @@ class Sampler:
                 self._gpus = (time.monotonic(), message["gpus"])
         at, gpus = self._gpus
         return gpus if time.monotonic() - at < _STALE_AFTER * self._interval else ()
+
+
+def _without_editors(members: list[Member]) -> list[Member]:
+    """An editor's server writes its log for hours after its window was closed."""
+    folders = (os.path.expanduser(f"~/{n}/") for n in load("files")["editors_in_the_home_folder"])
+    if not (there := tuple(filter(os.path.isdir, folders))):
+        return members
+    return [each for each in members if not processes.command_of(each.pid).startswith(there)]
 
 
 def _is_quiet(done: Work, last: Reading, now: Reading, seconds: float) -> bool:

@@ -10,6 +10,7 @@ import threading
 from typing import Any, Callable, Mapping
 
 from .. import storage
+from ..files.local import remove_path
 from ..gate.check import Options
 from ..gate.facts import Rental
 from ..gate.probes import pythons, resources
@@ -33,18 +34,22 @@ from . import (
     baseline,
     caches,
     clock,
+    content,
+    dev_pod,
     environment,
     gate_process,
     installing,
     post_mortem,
     restore,
     reuse,
+    software,
 )
 from .buckets import fetch
 from .buckets.transfers import TransferError, Transfers, UnwantedError
 from .output import Output, tell_provider
 from .places import Places, statuses_under
 from .process import Process
+from .sessions import Sessions
 from .snapshots import JobFiles
 from .state import AgentState, DoneSetup, PassedGate
 from .usage import Sampler
@@ -55,6 +60,7 @@ class Workflow:
         self._state = state
         self._output = output
         self.transfers = Transfers(state)
+        self.sessions = Sessions()
         self._job: JobOrder | None = None
         self._process: Process | None = None
         self._family: Family | None = None
@@ -82,10 +88,8 @@ class Workflow:
                 return
             self._job, self._fingerprints = job, fingerprints
             self._may_run = False
-            expires = None if settings.lifetime is None else clock.now() + settings.lifetime
-            state.update(
-                settings=settings, run=job.run, attempt=job.attempt, expires=expires, python=None
-            )
+            state.set_lifetime(settings.lifetime)
+            state.update(settings=settings, run=job.run, attempt=job.attempt, python=None)
             state.update(tool_caches=caches.named_by(environment.for_job(job, state)))
             finished = storage.load(self._state.finished_path)
             if finished and finished["attempt"] > job.superseded:
@@ -166,7 +170,7 @@ class Workflow:
         state.update(has_project=True)
         state.reserve_room()
         caches.bring(state)
-        if self._fingerprints and (job.smoke or (not state.last_setup and (install or job.setup))):
+        if job.smoke or (not state.last_setup and (install or job.setup)):
             reuse.before_setup(state)
         try:
             fetch.last_copy(state, self.transfers, self._output)
@@ -187,11 +191,38 @@ class Workflow:
             self._end(Ending.REJECTED)
             return
         command = [*job.command, *(job.resume_args if self._restore(job) else ())]
+        software.note(state, environment.for_job(job, state))
         with state.changed:
             state.update(phase=AgentPhase.READY)
             state.changed.wait_for(lambda: self._may_run or state.ending)
         job = job._replace(env={**job.env, **report.variables})
-        self._end(Ending.FINISHED, self._execute(job, command, AgentPhase.RUNNING))
+        if job.command:
+            exit_code = self._execute(job, command, AgentPhase.RUNNING)
+        else:
+            exit_code = self._stay_open()
+        software.note(state, environment.for_job(job, state))
+        self._end(Ending.FINISHED, exit_code)
+
+    def _stay_open(self) -> int | None:
+        """Be a dev pod, which has no exit code."""
+        state = self._state
+        with state.changed:
+            if state.ending:
+                return None
+            self._note_start()
+        dev_pod.stay_open(state, self._output, self.sessions)
+        state.release_room()
+        if Places(state).checkpoint:
+            self.files.saves.stop(0 if state.ending == Ending.IDLE else 1, was_killed=False)
+        caches.put_away(state)
+        return None
+
+    def _note_start(self) -> None:
+        tell_provider(STARTED_MARKER)
+        now = clock.now()
+        self._state.update(
+            phase=AgentPhase.RUNNING, job_started=now, holds_results=True, usage=None
+        )
 
     def _restore(self, job: JobOrder) -> bool:
         """Give the job what its last pod left. Return whether that has a checkpoint."""
@@ -201,8 +232,8 @@ class Workflow:
         for text in restore.restore(state, job.resumes):
             self._output.write(SETUP, f"podguard: {text}\n".encode())
         baseline.record(state, found)  # only now does the volume count as having the job's files
-        if self._fingerprints:
-            reuse.note_software(state)
+        reuse.note_software(state)
+        remove_path(content.last_results(state))
         self.files = JobFiles(state)
         if checkpoint := Places(state).checkpoint:
             self.files.saves.watch(self.files.given.look)
@@ -291,8 +322,7 @@ class Workflow:
             if state.ending:
                 return None
             if is_job:
-                tell_provider(STARTED_MARKER)
-                state.update(phase=phase, job_started=clock.now(), holds_results=True, usage=None)
+                self._note_start()
                 for_stacks = {post_mortem.VARIABLE: "1"} if state.idle_timeout else {}
                 marked = {**for_stacks, **env, post_mortem.JOB_MARK: mark}
                 process = Process(command, marked, folder, self._output, in_order=True)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Iterable
 
 from ..protocol.buckets import InputSource
 from .access import BucketError, Object
-from .tree import folders_of
+from .names import OWN_FOLDER
+from .tree import folders_of, is_within
 
 if TYPE_CHECKING:
     from .s3 import S3Client
@@ -27,6 +28,8 @@ def files_of(store: S3Client, source: InputSource) -> dict[str, Object]:
     files = {}
     for stored in store.objects(source.url):
         name = stored.url[len(source.url) :]
+        if source.is_of_a_run and is_within(name, OWN_FOLDER):
+            continue
         if not stored.url.endswith("/"):  # which marks a folder
             place = posixpath.normpath(posixpath.join(source.path, *_parts(name, stored.url)))
             if place in files:

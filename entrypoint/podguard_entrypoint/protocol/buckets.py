@@ -1,6 +1,7 @@
 """What the launcher and the agent say to each other about buckets, and what a pod writes there.
 
 .podguard/report.json
+.podguard/changes.patch            what the project had that was not committed
 .podguard/attempt-N/output.log     what setup and the job printed
 .podguard/attempt-N/output.frames  the same with its streams apart, for `podguard logs`
 .podguard/attempt-N/receipt.json   how the job ended; written once all else is verified
@@ -26,6 +27,9 @@ class InputSource(NamedTuple):
     path: str
     url: str
     is_folder: bool
+    is_of_a_run: bool = False
+    """Whether it is a run's results, of which podguard's own folder is no part."""
+    left_out: Sequence[str] = ()
 
 
 class BucketOrder(NamedTuple):
@@ -52,6 +56,7 @@ class BucketOrder(NamedTuple):
     """Whether the launcher knows that, as the bucket was failing when the job was last seen."""
     report: Mapping[str, object] = {}
     """The run's report so far, which the pod completes."""
+    patch: str = ""
     conclusions: Mapping[str, Mapping[str, object]] = {}
     """The report's fields for each ending but the job's own."""
     price: float = 0
@@ -87,6 +92,10 @@ FORMAT = 1
 
 def report_url(run: str) -> str:
     return f"{run}/.podguard/report.json"
+
+
+def patch_url(run: str) -> str:
+    return f"{run}/.podguard/changes.patch"
 
 
 def log_url(run: str, attempt: int) -> str:

@@ -15,6 +15,7 @@ from ..files.tree import Entry, Piece
 from . import wire
 from .buckets import BucketOrder
 from .messages import (
+    Accepted,
     CommandOutput,
     Digested,
     Downloads,
@@ -23,18 +24,22 @@ from .messages import (
     Install,
     JobOrder,
     Kept,
+    Merged,
     Page,
     PodSettings,
     Received,
     Sent,
     Sizes,
+    SshHost,
     Status,
     Taken,
     Written,
 )
 
 Answer = TypeVar("Answer")
-Listed = Literal["tree", "path", "results-so-far", "results", "moved-to-volume"]
+Listed = Literal[
+    "tree", "path", "results-so-far", "results", "moved-to-volume", "supplied", "stored"
+]
 BY_VERB: dict[str, type[Call[Any]]] = {}
 _VERBS: dict[type, str] = {}
 
@@ -93,10 +98,12 @@ class Go(Call[None]):
 
 
 @dataclass
-class SetLifetime(Call[None]):
-    """Move the moment at which the budget is spent, as a batch's shares change."""
+class SetLimits(Call[Accepted]):
+    """Change these of the `PodSettings`, unless a limit has ended the job already."""
 
+    timeout: float
     lifetime: float | None
+    keep_on_failure: float
 
 
 @dataclass
@@ -138,6 +145,14 @@ class Keep(Call[Kept]):
 
 
 @dataclass
+class KeepLonger(Call[Accepted]):
+    """Wait so long from now, with this much of the budget."""
+
+    seconds: float
+    lifetime: float | None
+
+
+@dataclass
 class Take(Call[Taken]):
     """Clear a kept pod for a run, whose setup has this fingerprint."""
 
@@ -145,6 +160,8 @@ class Take(Call[Taken]):
     setup: str
     cache: Sequence[str]
     lifetime: float | None
+    wants_results: bool = False
+    """Whether the last job's files are to stay at hand, until the next one starts."""
 
 
 @dataclass
@@ -206,6 +223,13 @@ class Remove(Call[None]):
     names: Sequence[str]
 
 
+@dataclass
+class MergeChanges(Call[Merged]):
+    """Move the tree of changes into the project, and remove these files from that."""
+
+    removed: Sequence[str]
+
+
 # Commands beside the job. A terminal is its columns and lines.
 
 
@@ -244,7 +268,7 @@ class ExecResize(Call[None]):
     terminal: Sequence[int]
 
 
-# Connections to the pod's own ports
+# Connections to the pod's own ports, and to its sshd
 
 
 @dataclass
@@ -254,9 +278,23 @@ class TunnelOpen(Call[None]):
 
 
 @dataclass
-class TunnelRead(Call[Received]):
+class SshPrepare(Call[SshHost]):
+    public_key: str
+
+
+@dataclass
+class SshOpen(Call[None]):
     tunnel: str
-    offset: int
+    job: JobOrder
+
+
+@dataclass
+class TunnelRead(Call[Received]):
+    """Ask for a piece by its number. Those before `confirmed` have arrived."""
+
+    tunnel: str
+    number: int
+    confirmed: int
 
 
 @dataclass

@@ -15,6 +15,7 @@ from .buckets import Transfer
 from .wire import checksum
 
 MAX_WAIT = 15.0
+TUNNEL_PIECE = 1 << 17
 GRACE = 30.0
 """The seconds that a job has to end, once it is told to."""
 
@@ -31,6 +32,10 @@ ELSEWHERE, MOST_FROM_ELSEWHERE = "_elsewhere", 5 * 10**9
 # The trees that are written to in a pod. The last has a copy's manifest and files on their way.
 PROJECT, INPUTS, LIBRARY, RESTORED = "project", "inputs", "library", "restored"
 MANIFEST = "manifest.json"
+CHANGES = "changes"
+"""The tree in which the changes at home wait, until they are merged into a dev pod's project."""
+WANTED = "wanted"
+"""The tree whose one file, a manifest, holds a `WantedContent`."""
 
 
 class AgentPhase:
@@ -114,6 +119,7 @@ class JobOrder(NamedTuple):
     run: str
     attempt: int
     command: Sequence[str]
+    """Empty for a dev pod."""
     env: Mapping[str, str]
     python: str | None = None
     setup: str | None = None
@@ -157,6 +163,23 @@ class PodSettings(NamedTuple):
     seconds_a_gb_in: float = 0
     """By how much traffic shortens the lifetime, where it is billed. So does the next."""
     seconds_a_gb_out: float = 0
+
+
+class WantedContent(NamedTuple):
+    """Those of the project's files whose content the pod may have already."""
+
+    entries: Sequence[Entry] = ()
+    digests: Sequence[str] = ()
+    """The SHA-256 of each."""
+    ended: Sequence[str] = ()
+    """The folders on the volume in which no job will run again."""
+
+
+class Software(NamedTuple):
+    """What the job ran with."""
+
+    python: str
+    packages: Mapping[str, str]
 
 
 class Downloads(NamedTuple):
@@ -219,7 +242,7 @@ class Usage(NamedTuple):
         return max(self.still_for, self.spinning_for if self.is_collective else 0)
 
 
-_SENT_ONCE = ("first_gate", "second_gate", "recheck", "installed")
+_SENT_ONCE = ("first_gate", "second_gate", "recheck", "installed", "software")
 
 
 class Status(NamedTuple):
@@ -235,7 +258,7 @@ class Status(NamedTuple):
     has_run_here: bool = False
     """Whether the volume has the job's folder from an earlier attempt."""
     sessions: int = 0
-    """The commands of `exec` that somebody is waiting for."""
+    """Those of `exec` and `ssh` that somebody is waiting for."""
     output_size: int = 0
     clock: float = 0
     job_age: float | None = None
@@ -255,6 +278,7 @@ class Status(NamedTuple):
     """The commands of the processes that outlived the job."""
     installed: Mapping[str, str] | None = None
     """The version or commit of each package that an `Install` added."""
+    software: Software | None = None
     usage: Usage | None = None
     """Of setup until the job starts, and then of the job."""
     transfer: Transfer | None = None
@@ -337,13 +361,31 @@ class Taken(NamedTuple):
     """The bytes of what the last job had left, by path."""
     has_setup: bool = False
     commands: int = 0
-    """Those of `exec` that still run."""
+    """The sessions of `exec` and `ssh` that still run."""
+
+
+class Merged(NamedTuple):
+    conflicts: Sequence[str]
+    """The files that were changed on both sides, and stay as the pod has them."""
+
+
+class Accepted(NamedTuple):
+    is_in_time: bool
 
 
 class CommandOutput(NamedTuple):
     exit_code: int | None
     """Set once the command has ended and all its output has been read."""
     data: bytes = b""
+
+
+class SshHost(NamedTuple):
+    """Without a key or a problem, the pod is still fetching its sshd."""
+
+    key: str | None = None
+    user: str = ""
+    folder: str = ""
+    problem: str | None = None
 
 
 class Received(NamedTuple):
@@ -371,6 +413,11 @@ def summary_of(listing: Listing, update: Update, changing: Sequence[str]) -> Col
         set_aside=update.set_aside,
         started_over=listing.started_over,
     )
+
+
+def warning_time(limit: float) -> float:
+    """Return how long before a limit of so many seconds its user is told."""
+    return min(max(limit / 10, 600), limit / 3)
 
 
 def stored_name(version: str) -> str:

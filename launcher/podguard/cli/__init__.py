@@ -17,6 +17,7 @@ from podguard_entrypoint.errors import PodguardError
 # Each command's module in this package, and its line in the help.
 _COMMANDS = {
     "run": ("run", "Rent a GPU that can run the job, prove it, run it, delete it."),
+    "dev": ("dev", "Open a shell on a proven pod that has the project."),
     "check": ("check", "Prove that this machine's GPUs can run its PyTorch."),
     "inspect": ("inspect", "Show what a build holds and which GPUs run it."),
     "recommend": ("recommend", "Print the pip command for a PyTorch that runs on a GPU."),
@@ -25,9 +26,11 @@ _COMMANDS = {
     "ps": ("runs", "List runs and what they have cost."),
     "logs": ("runs", "Print a run's output."),
     "attach": ("runs", "Watch a run and collect its results."),
+    "ssh": ("ssh", "Open a shell in a run's pod; scp, rsync and VS Code too."),
     "exec": ("pod_access", "Run a command beside the job."),
     "cp": ("pod_access", "Copy files out of a run's pod, or into it."),
     "port": ("pod_access", "Open a port of a run's pod on this machine."),
+    "extend": ("extend", "Give new limits to a run, a batch or a waiting pod."),
     "cancel": ("runs", "End a run, collecting what there is."),
     "sweep": ("runs", "Delete orphaned pods and resume runs without an owner."),
     "schedule": ("schedule", "Manage recurring runs."),

@@ -20,23 +20,22 @@ from ..service import runs as service
 from ..system.units import counted, size
 from . import terminal
 from .display import progress
-from .runs import RUN
+from .runs import ANY_RUN, TakesRunAndCommand
 
-_IN_A_POD = re.compile(r"(\w[\w.-]*):(.*)", re.S)
+_IN_A_POD = re.compile(r"(\w[\w.-]*)?:(.*)", re.S)
 _LOOK_EVERY = 2
 
 
-@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.command("exec", cls=TakesRunAndCommand)
 @click.option("-i", "--interactive", is_flag=True, help="Pass standard input on.")
 @click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
-@RUN
-@click.argument("command", nargs=-1)
-def exec_(run_id: str, command: tuple[str, ...], interactive: bool, tty: bool) -> int:
+@ANY_RUN
+@click.argument("command", nargs=-1, metavar="-- COMMAND")
+def exec_(run_id: str | None, command: tuple[str, ...], interactive: bool, tty: bool) -> int:
     """Run COMMAND in a run's pod, with the job's folder and variables."""
-    command = command[1:] if command[:1] == ("--",) else command
     if not command:
         raise click.UsageError("name a command to run, such as: podguard exec RUN -- ls")
-    remote = service.command_in(Store().find(run_id, for_its_pod=True), command)
+    remote = service.command_in(service.for_its_pod(Store(), run_id), command)
     return terminal.run_attached(remote, interactive=interactive, terminal=tty)
 
 
@@ -46,13 +45,13 @@ def exec_(run_id: str, command: tuple[str, ...], interactive: bool, tty: bool) -
 def cp(source: str, target: str) -> int:
     """Copy a file or folder out of a run's pod, or into it.
 
-    One of SOURCE and TARGET is RUN:PATH, where a relative path begins in the job's folder.
+    One of SOURCE and TARGET is [RUN]:PATH, where a relative path begins in the job's folder.
     """
     out, into = _IN_A_POD.fullmatch(source), _IN_A_POD.fullmatch(target)
     remote = out or into
     if remote is None or (out and into):
         raise click.UsageError("one of the two must be RUN:PATH; write a local a:b as ./a:b")
-    run = Store().find(remote[1], for_its_pod=True)
+    run = service.for_its_pod(Store(), remote[1])
     view = progress.view_for(run, as_json=False)
 
     def show(done: int, total: int) -> None:
@@ -72,16 +71,18 @@ def cp(source: str, target: str) -> int:
 
 
 @click.command()
-@RUN
-@click.argument("ports", metavar="[LOCAL:]PORT")
-def port(run_id: str, ports: str) -> int:
+@ANY_RUN
+@click.argument("ports", metavar="[LOCAL:]PORT", required=False)
+def port(run_id: str | None, ports: str | None) -> int:
     """Open a port of a run's pod on this machine's loopback, until Ctrl-C.
 
     LOCAL is by default the same number; 0 takes any that is free.
     """
+    if ports is None:
+        run_id, ports = None, run_id or ""
     local, remote = _parse_ports(ports)
     store = Store()
-    run = store.find(run_id, for_its_pod=True)
+    run = service.for_its_pod(store, run_id)
     channel = service.agent_of(run)
 
     def tell_of_refusal() -> None:

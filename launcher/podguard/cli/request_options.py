@@ -57,7 +57,7 @@ def _flag(option: Option) -> click.Option:
         text += f"  [default: {durations.show(default) if is_a_time else default}]"
     is_a_path = option.kind in (kinds.PATH, kinds.FILE, kinds.FOLDER)
     return click.Option(
-        [f"--{option.key}"],
+        [f"--{option.key}", option.name],
         type=options.Parsed(option.key, partial(settings.parse, option)),
         multiple=option.is_repeatable,
         metavar=placeholder,

@@ -7,14 +7,16 @@ import os
 import shlex
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from podguard_entrypoint.errors import PodguardError
 
+from ..model.batch import Batch
 from ..model.request import OPTIONS, Request
-from ..model.run import new_id
+from ..model.run import Run, new_id
 from ..model.store import Store
 from ..providers.errors import ProviderError
 from ..service import settings
@@ -59,18 +61,31 @@ class TakesCommand(RequestCommand):
 
 @click.command(cls=TakesCommand, fields=OPTIONS, options_metavar="[OPTIONS]")
 @click.argument(
-    "script", required=False, metavar="[SCRIPT] [-- ARGS]", shell_complete=options.files
+    "script", required=False, metavar="[SCRIPT|JOB] [-- ARGS]", shell_complete=options.files
 )
 @options.as_json
 @click.pass_context
 def run(context: click.Context, /, as_json: bool, **_: Any) -> int:
     """Rent a GPU that can run SCRIPT, prove it, run the job, fetch its results, delete the pod.
 
-    ARGS are the script's arguments or, without a script, the command. Each option but --resume
-    and --json is also a PODGUARD_* variable, and a key in podguard.toml, [tool.podguard] or
-    ~/.config/podguard/config.toml.
+    ARGS are the script's arguments or, without a script, the command. JOB is one that the project
+    has saved as [jobs.JOB]. Each option but --resume and --json is also a PODGUARD_* variable, and
+    a key in podguard.toml, [tool.podguard] or ~/.config/podguard/config.toml.
     """
-    asked, store, run_id = settings_in(context), Store(), new_id()
+    asked, store = settings_in(context), Store()
+    quote, stored = begin(asked, store, as_json=as_json)
+    if stored is None:
+        return exit_code_of_a_dry_run(quote)
+    from . import watch
+
+    notes = quote.notes if as_json else ()
+    detach = partial(watch.detach, store, stored, as_json=as_json) if asked.request.detach else None
+    return watch.watch(store, stored, as_json=as_json, on_start=detach, notes=notes)
+
+
+def begin(asked: Settings, store: Store, *, as_json: bool) -> tuple[Quote, Run | Batch | None]:
+    """Show the plan, and store it unless that is all that was asked for."""
+    run_id = new_id()
     may_take_a_pod = not asked.request.dry_run and store.has_a_kept_pod()
     standby = (
         ownership.supervisor_on_standby(run_id) if may_take_a_pod else contextlib.nullcontext()
@@ -78,18 +93,18 @@ def run(context: click.Context, /, as_json: bool, **_: Any) -> int:
     with trace.recording(), standby:
         # These take a while to import, in which the supervisor starts.
         from ..service import launch, resume
-        from . import watch
+        from . import watch  # noqa: F401
 
         request, warnings = resume.completed(asked, store)
         request = replace(request, dry_run=asked.request.dry_run)
         quote = _quote_for(request, store, as_json=as_json)
         quote.warnings += warnings
         _show(quote, as_json=as_json)
-        if request.dry_run:
-            return quote.why_nothing.conclusion.exit_code if quote.why_nothing else 0
-        stored = launch.commit(quote, store, run_id)
-    notes = quote.notes if as_json else ()
-    return watch.watch(store, stored, as_json=as_json, detach=asked.request.detach, notes=notes)
+        return quote, None if request.dry_run else launch.commit(quote, store, run_id)
+
+
+def exit_code_of_a_dry_run(quote: Quote) -> int:
+    return quote.why_nothing.conclusion.exit_code if quote.why_nothing else 0
 
 
 def settings_in(context: click.Context) -> Settings:

@@ -33,8 +33,23 @@ def _complete(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     return [*dict.fromkeys(word for word in words if word and word.startswith(start))]
 
 
-RUN = click.argument("run_id", metavar="RUN", shell_complete=_complete)
 ANY_RUN = click.argument("run_id", metavar="[RUN]", required=False, shell_complete=_complete)
+
+
+class TakesRunAndCommand(click.Command):
+    """The command follows the run, or `--`. Its options are not ours."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = "--" in args and self._are_ours(args[: args.index("--")])
+        if not ctx.allow_interspersed_args:
+            return super().parse_args(ctx, args)
+        rest = super().parse_args(ctx, args[: args.index("--")])
+        ctx.params["command"] = tuple(args[args.index("--") + 1 :])
+        return rest
+
+    @staticmethod
+    def _are_ours(words: list[str]) -> bool:
+        return sum(not word.startswith("-") for word in words) <= 1
 
 
 @click.command()
@@ -68,15 +83,15 @@ def ps(run_id: str | None, everything: bool, since: float | None, as_json: bool)
 
 
 @click.command()
-@RUN
+@ANY_RUN
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run has ended.")
 @click.option(
     "-n", "--tail", type=click.IntRange(min=0), metavar="N", help="Begin with the last N lines."
 )
-def logs(run_id: str, follow: bool, tail: int | None) -> int:
+def logs(run_id: str | None, follow: bool, tail: int | None) -> int:
     """Print the output of a run or batch from its start. Ctrl-C here leaves it alone."""
     store, view = Store(), OutputOnly()
-    work, of_a_job = store.find_run_or_batch(run_id), JobViews(view)
+    work, of_a_job = service.named_or_only(store, run_id), JobViews(view)
 
     def shortened(view: View) -> View:
         return view if tail is None else LastLines(tail, view)
@@ -88,15 +103,15 @@ def logs(run_id: str, follow: bool, tail: int | None) -> int:
 
 
 @click.command()
-@RUN
+@ANY_RUN
 @options.as_json
-def attach(run_id: str, as_json: bool) -> int:
+def attach(run_id: str | None, as_json: bool) -> int:
     """Watch a run or batch from where its output stopped, and collect its results.
 
     A stopped pod is started again for that. Ctrl-C stops watching, and leaves the job alone.
     """
     store = Store()
-    work = watchers.reopen(store, store.find_run_or_batch(run_id))
+    work = watchers.reopen(store, service.named_or_only(store, run_id))
     return watch(store, work, as_json=as_json, only_watches=True)
 
 
@@ -107,10 +122,11 @@ def attach(run_id: str, as_json: bool) -> int:
 @options.as_json
 def cancel(run_id: str | None, everything: bool, discard: bool, as_json: bool) -> int:
     """End a run or batch: signal its jobs, collect what there is, and delete even a kept pod."""
-    if everything == (run_id is not None):
+    if everything and run_id is not None:
         raise click.UsageError("name one run, or give --all")
-    if run_id is not None:
-        run = cancellation.cancel(run_id, _Quiet(), discard=discard)
+    if not everything:
+        name = service.named_or_only(Store(), None).id if run_id is None else run_id
+        run = cancellation.cancel(name, _Quiet(), discard=discard)
         if as_json:
             print_json(watchers.report(Store(), run))
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .. import providers
 from ..model.batch import Batch
@@ -35,16 +35,19 @@ def watch(
     run: Run | Batch,
     *,
     as_json: bool,
-    detach: bool = False,
+    on_start: Callable[[], int] | None = None,
     notes: Sequence[str] = (),
     only_watches: bool = False,
 ) -> int:
-    """With `only_watches`, Ctrl-C leaves the run alone."""
+    """Return the run's exit code or, as soon as its job starts, that of `on_start`.
+
+    With `only_watches`, Ctrl-C leaves the run alone.
+    """
     received: list[int] = []
     for number in (signal.SIGTERM,) if only_watches else (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda n, _: received.append(n))
     try:
-        return _watch(store, run, received, as_json=as_json, detach=detach, notes=notes)
+        return _watch(store, run, received, as_json=as_json, on_start=on_start, notes=notes)
     except KeyboardInterrupt:
         again = (
             f"`podguard attach {run.id}` watches it again, and `podguard cancel {run.id}` ends it"
@@ -63,7 +66,7 @@ def _watch(
     received: list[int],
     *,
     as_json: bool,
-    detach: bool,
+    on_start: Callable[[], int] | None,
     notes: Sequence[str],
 ) -> int:
     view = progress.view_for(run, as_json=as_json)
@@ -79,17 +82,12 @@ def _watch(
         return len(received) > len(_REPLIES)
 
     def detaches_at(event: str) -> bool:
-        return detach and event == "job-started" and not received
+        return bool(on_start) and event == "job-started" and not received
 
     for note in (*notes, f"{'Batch' if isinstance(run, Batch) else 'Run'} {run.id}."):
         view.note(note)
-    if watcher.follow(is_done, up_to=detaches_at):
-        if as_json:
-            print_json(watchers.report(store, store.find_run_or_batch(run.id)))
-        else:
-            view.note(_how_to_come_back(run))
-            print(run.id)
-        return 0
+    if watcher.follow(is_done, up_to=detaches_at) and on_start:
+        return on_start()
     run = _once_notified(store, run)
     if as_json:
         print_json(watchers.report(store, run))
@@ -100,6 +98,15 @@ def _watch(
     elif isinstance(run, Run) and not as_json:
         print(summary.closing_words(run), file=sys.stderr)
     return run.conclusion.exit_code
+
+
+def detach(store: Store, run: Run | Batch, *, as_json: bool) -> int:
+    if as_json:
+        print_json(watchers.report(store, store.find_run_or_batch(run.id)))
+    else:
+        progress.view_for(run, as_json=False).note(_how_to_come_back(run))
+        print(run.id)
+    return 0
 
 
 def _once_notified(store: Store, run: Run | Batch) -> Run | Batch:

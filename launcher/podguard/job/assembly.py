@@ -27,11 +27,13 @@ from ..system import home
 from . import commands, git_version, notebooks, paths, setup, variables, variations
 from .buckets import urls
 from .commands import THE_COMMAND, Code, read_code
+from .earlier_results import EarlierResults
 from .requirements import pip
 from .requirements.steps import InstallStep, Origin
 from .selection import Selection, Stays, select
 from .setup import Lock, Setup, ignored_file_warning, unread_files_warning
 from .variations import fill
+from .volume_contents import VolumeContents
 
 if TYPE_CHECKING:
     from .buckets.proof import Proven
@@ -121,6 +123,7 @@ def assemble(
     request: Request,
     checked_in: Callable[[Path], Mapping[str, str]] = lambda _: {},
     checkpoint_from: str | None = None,
+    earlier: EarlierResults | None = None,
 ) -> Job:
     """Return the job: its files, command, variables, setup and results. Raises UsageError.
 
@@ -128,7 +131,7 @@ def assemble(
     `checkpoint_from` is the URL of the run whose checkpoint to begin with.
     """
     varied, results = variations.read(request), paths.of_results(request)
-    proven = _proven_buckets(request, checkpoint_from)
+    proven = _proven_buckets(request, checkpoint_from, earlier and earlier.url)
     first, *others = varied.settings() if varied else [{}]
     filled = replace(
         request,
@@ -136,7 +139,10 @@ def assemble(
         env=tuple(fill(text, first) for text in request.env),
     )
     never_upload = _never_uploaded(Path(results.folder))
-    job = _read_project(filled, varied, proven.files if proven else (), never_upload, checked_in)
+    fetched = proven.files - proven.inherited if proven else ()
+    job = _read_project(filled, varied, fetched, never_upload, checked_in)
+    if earlier:
+        job = _with_results(job, earlier, proven, request)
     script, checkpoint = job.code.script, results.checkpoint_dir
     if script and checkpoint and is_within(script, checkpoint):
         raise UsageError(f"--checkpoint-dir {request.checkpoint_dir} holds the job's own script")
@@ -152,15 +158,41 @@ def assemble(
     return replace(job, variations=varied, other_commands=tuple(dict.fromkeys(of_others)))
 
 
-def _proven_buckets(request: Request, checkpoint_from: str | None) -> Proven | None:
+def _with_results(
+    job: Job, earlier: EarlierResults, proven: Proven | None, request: Request
+) -> Job:
+    selection, told = job.selection, len(job.selection.warnings)
+    if proven and earlier.url:
+        proven.leave_out(earlier.make_room(selection, proven.inherited))
+    else:
+        earlier.add_to(selection)
+        if volume := _volume_of(request):
+            selection.find_on(volume, selection.inherited)
+        if holders := keys.files_with_one(
+            {n: selection.files[n] for n in selection.inherited & selection.statuses.keys()}
+        ):
+            raise UsageError(
+                f"--from: {holders[0]} holds your account key, which must not enter a pod"
+            )
+    return replace(job, warnings=(*job.warnings, *selection.warnings[told:]))
+
+
+def _volume_of(request: Request) -> VolumeContents | None:
+    volume = request.volume_and_path()[0]
+    return VolumeContents(volume) if volume else None
+
+
+def _proven_buckets(
+    request: Request, checkpoint_from: str | None, results_from: str | None
+) -> Proven | None:
     named = map(urls.input_of, request.input)
     inputs = [(paths.in_the_project(path, request), url) for path, url in named]
     output = urls.output_of(request.output) if urls.is_url(request.output) else None
-    if not (inputs or output or checkpoint_from):
+    if not (inputs or output or checkpoint_from or results_from):
         return None
     from .buckets import proof  # which few runs need
 
-    return proof.prove(inputs, output, checkpoint_from)
+    return proof.prove(inputs, output, checkpoint_from, results_from)
 
 
 def _never_uploaded(results: Path) -> dict[Path, Stays]:
@@ -186,8 +218,8 @@ def _read_project(
     env_files = [request.folder / name for name in request.env_file]
     never = dict.fromkeys(_among(fetched, root), Stays.REPLACED)
     never |= {**never_upload, **dict.fromkeys(env_files, Stays.SECRET)}
-    selection = select(root, includes, never, request.folder, checked)
-    start = commands.start_of(selection, place, request.arguments)
+    selection = select(root, includes, never, request.folder, checked, _volume_of(request))
+    start = () if request.is_dev else commands.start_of(selection, place, request.arguments)
     command = (*start, *request.arguments)
     env = variables.gather(env_files, request.env)
     own = tuple(each for each in (request.setup, request.after_setup) if each and each.strip())
@@ -275,7 +307,7 @@ def _chosen_setup(
         )
     chosen = None
     if request.setup is None:
-        is_left_to_uv = request.script is None and request.arguments[0] == "uv"
+        is_left_to_uv = request.script is None and request.arguments[:1] == ("uv",)
         script = None if is_left_to_uv else code.script
         chooser = setup.Chooser(
             selection, code.workdir, env, split_names(request.extra), needs.packages
@@ -315,7 +347,9 @@ def _withhold_keys(
     """Take account keys out of the job, by their value and not by their name."""
     known = keys.all_known()
     new = (name for name, stamp in selection.stamps.items() if checked.get(name) != stamp)
-    files = keys.files_with_one({name: selection.files[name] for name in new})
+    files = keys.files_with_one(
+        {n: selection.files[n] for n in new if n not in selection.on_the_volume}
+    )
     if script in files or keys.is_among(texts):
         raise UsageError("the script or command holds your account key, which must not enter a pod")
     names = [name for name, value in env.items() if any(key in value for key in known)]

@@ -60,11 +60,15 @@ def fingerprints_of(
     of_setup = (asked, task.setup, task.python, task.workdir, may_swap_torch)
     made_here = {n: text for n, text in job.selection.generated.items() if not n.endswith(".ipynb")}
     setup = _digest(of_setup, made_here, fetched, inputs.contents(), inputs.variables())
-    inputs.follow(" ".join((task.command[0], *task.require)))
+    inputs.follow(" ".join((*task.command[:1], *task.require)))
     if task.smoke:
         inputs.add_folder(".")
-    of_the_gate = (job.needs, task.command[0], task.require, task.smoke)
+    of_the_gate = (job.needs, task.command[:1], task.require, task.smoke)
     return Fingerprints(setup, _digest(setup, of_the_gate, inputs.contents()))
+
+
+def is_for_builds(name: str) -> bool:
+    return bool(_FOR_BUILDS.search(name))
 
 
 def with_what_depends_on_them(variations: Variations, job: Job, task: Task) -> Variations:
@@ -183,7 +187,8 @@ def _inputs_of_setup(job: Job, task: Task) -> _Inputs:
     if job.unknown_installer or re.search(_MAY_READ_ANYTHING, task.setup or ""):
         inputs.add_folder(".")
     if task.install or task.setup:
-        inputs.add(filter(_FOR_BUILDS.search, job.selection.stamps))
+        own = job.selection.stamps.keys() - job.selection.inherited
+        inputs.add(filter(is_for_builds, own))
     return inputs
 
 

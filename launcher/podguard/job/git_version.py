@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import posixpath
 import re
-import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
 from ..system import trace
+from . import git
 from .requirements.declared import Declared
 from .selection import Selection
 
@@ -20,16 +21,15 @@ def provide(projects: Mapping[str, Declared], selection: Selection) -> None:
         name = posixpath.normpath(f"{folder}/PKG-INFO")
         is_uploaded = not name.startswith(("..", "/"))
         if project.takes_version_from_git and is_uploaded and name not in selection.files:
-            version = _version(str(selection.root / folder))
+            version = _version(selection.root / folder)
             fields = f"Metadata-Version: 1.1\nName: {project.name}\nVersion: {version}\n"
             selection.generated[name] = fields
 
 
-def _version(folder: str) -> str:
-    command = ["git", "-C", folder, "describe", "--tags", "--long", "--match", "*[0-9]*"]
+def _version(folder: Path) -> str:
     try:
-        described = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
+        described = "".join(git.names(folder, "describe", "--tags", "--long", "--match", "*[0-9]*"))
+    except (OSError, git.GitError) as error:
         trace.note_error(error)
         described = ""
     if not (found := _DESCRIBED.fullmatch(described.strip())):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,9 +16,9 @@ from podguard_entrypoint.files.tree import folders_of
 
 from ..system import text
 from ..system.trace import passing_over
+from . import git
 
 OWN_RULES = ".podguardignore"
-_OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # as set in a hook
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,6 @@ class GitListing:
         return folders_of(self.untracked)
 
 
-class _GitError(Exception):
-    pass
-
-
 def list_project(folder: Path, project: Path) -> GitListing:
     """`folder` is the project, or a repository inside it."""
     outermost = top_of_the_checkout(project) or project
@@ -55,14 +50,14 @@ def list_project(folder: Path, project: Path) -> GitListing:
         try:
             if (found := _asked(folder, top)) is not None:
                 return _without_our_ignores(found, folder, project, outermost)
-        except _GitError as error:
+        except git.GitError as error:
             problem = str(error)
     with _empty_repository() as scratch:
         try:
             found = _asked(folder, top, scratch) if top and problem else None
             outermost = outermost if found else project
             found = found or _asked(folder, folder, scratch) or GitListing(set(), set())
-        except _GitError as error:
+        except git.GitError as error:
             raise UsageError(f"git cannot list {folder}: {error}") from None
     return _without_our_ignores(replace(found, problem=problem), folder, project, outermost)
 
@@ -75,10 +70,10 @@ def top_of_the_checkout(folder: Path) -> Path | None:
 
 def keep_out_of_commits(folder: Path, pattern: str) -> None:
     """Have git ignore some names in a folder, by a rule in the checkout that is not committed."""
-    with passing_over(OSError, _GitError, ValueError):
+    with passing_over(OSError, git.GitError, ValueError):
         top = top_of_the_checkout(folder := folder.resolve())
         if top and not _is_ignored(folder, top):
-            (place,) = _git(top, "rev-parse", "--git-path", "info/exclude")
+            (place,) = git.names(top, "rev-parse", "--git-path", "info/exclude")
             inside = "".join(f"/{part}" for part in folder.relative_to(top).parts)
             literal = "".join(
                 f"\\{character}" if character in "\\*?[" else character for character in inside
@@ -99,15 +94,17 @@ def _asked(folder: Path, top: Path, repository: Path | None = None) -> GitListin
     own = folder / OWN_RULES
     lines = text.read(own, lossy=True).split("\n") if own.is_file() else ()
     rules = ("--exclude-standard", *(f"--exclude={line}" for line in lines if line[:1] == "!"))
-    with _running(folder, *start, "ls-files", "-z", "--others", *rules) as others:
-        tracked = set(_git(folder, *start, "ls-files", "-z"))
-        found = GitListing(tracked, {name.rstrip("/") for name in _names_from(others)})
+    with git.started(folder, *start, "ls-files", "-z", "--others", *rules) as others:
+        tracked = set(git.names(folder, *start, "ls-files", "-z"))
+        found = GitListing(tracked, {name.rstrip("/") for name in git.names_from(others)})
     return found if tracked or not _is_ignored(folder, top, *start) else None
 
 
 def _is_ignored(folder: Path, top: Path, *start: str) -> bool:
     name = f"./{folder.relative_to(top)}"
-    return top != folder and bool(_git(top, *start, "check-ignore", "-z", "--stdin", given=name))
+    return top != folder and bool(
+        git.names(top, *start, "check-ignore", "-z", "--stdin", given=name)
+    )
 
 
 def _without_our_ignores(found: GitListing, folder: Path, project: Path, top: Path) -> GitListing:
@@ -126,7 +123,7 @@ def _without_our_ignores(found: GitListing, folder: Path, project: Path, top: Pa
         names = "\0".join(f"./{name}" for name in (*found.tracked, *found.untracked))
         if _is_ignored(here, scratch):
             return found if folder == project else GitListing(set(), set())
-        hidden = {name[2:] for name in _git(here, *ask, given=names)}
+        hidden = {name[2:] for name in git.names(here, *ask, given=names)}
     return replace(found, tracked=found.tracked - hidden, untracked=found.untracked - hidden)
 
 
@@ -157,24 +154,5 @@ def _without_git(top: Path) -> Iterator[str]:
 @contextlib.contextmanager
 def _empty_repository() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="podguard-") as scratch:
-        _git(Path(scratch), "init", "--quiet", "--template=")
+        git.names(Path(scratch), "init", "--quiet", "--template=")
         yield Path(scratch)
-
-
-def _git(folder: Path, *arguments: str, given: str = "") -> list[str]:
-    with _running(folder, *arguments) as git:
-        return _names_from(git, given)
-
-
-def _running(folder: Path, *arguments: str) -> subprocess.Popen[bytes]:
-    env = {name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_REPOSITORY}
-    pipes = subprocess.PIPE
-    command, env = ["git", *arguments], env | {"GIT_FLUSH": "0"}
-    return subprocess.Popen(command, cwd=folder, env=env, stdin=pipes, stdout=pipes, stderr=pipes)
-
-
-def _names_from(git: subprocess.Popen[bytes], given: str = "") -> list[str]:
-    output, errors = git.communicate(os.fsencode(given))
-    if git.returncode > 1 or git.returncode < 0:  # 1 says that nothing is ignored
-        raise _GitError(os.fsdecode(errors).strip().partition("\n")[0])
-    return [name for name in os.fsdecode(output).split("\0") if name]

@@ -9,7 +9,7 @@ import os
 import posixpath
 import stat
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -25,6 +25,7 @@ from podguard_entrypoint.gate.tables import load
 from ..system.text import MAX_DEPTH
 from . import credentials
 from .listing import GitListing, list_project
+from .volume_contents import VolumeContents
 
 MAX_BYTES = 5 * 10**9
 MAX_FILES = 100_000
@@ -61,11 +62,18 @@ class Selection:
     """A folder stands for all that it holds."""
     named: set[str] = field(default_factory=set)
     """The files that go along only because the user has named them."""
+    inherited: set[str] = field(default_factory=set)
+    """Those that --from has added."""
+    on_the_volume: dict[str, str] = field(default_factory=dict)
+    """The digest of each file whose content need not travel."""
     warnings: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
-        return sum(status.st_size for status in self.statuses.values())
+        return self.size_of(self.statuses)
+
+    def size_of(self, names: Iterable[str]) -> int:
+        return sum(self.statuses[name].st_size for name in names if name in self.statuses)
 
     @cached_property
     def stamps(self) -> dict[str, str]:
@@ -102,10 +110,24 @@ class Selection:
             return name
         return os.path.relpath(os.path.realpath(self.root / name), self.root)
 
+    def add(self, name: str, path: str, status: os.stat_result) -> None:
+        self.files[name], self.statuses[name] = path, status
+        self.stamps[name] = _stamp(status)
+        self.folders.update(folders_of([name]))
+
+    def drop(self, name: str) -> None:
+        for table in (self.files, self.stamps, self.statuses, self.links, self.on_the_volume):
+            table.pop(name, None)
+
     def withhold(self, name: str) -> None:
-        for table in (self.files, self.stamps, self.statuses):
-            del table[name]
+        self.drop(name)
         self.left_out[name] = Stays.SECRET
+
+    def find_on(self, volume: VolumeContents, names: Iterable[str]) -> None:
+        for name in filter(self.statuses.__contains__, names):
+            size = self.statuses[name].st_size
+            if digest := volume.digest_if_there(self.files[name], self.stamps[name], size):
+                self.on_the_volume[name] = digest
 
 
 def select(
@@ -114,6 +136,7 @@ def select(
     never: Mapping[Path, Stays] | None = None,
     here: Path = Path(),
     checked: Mapping[str, str] = NOTHING,
+    volume: VolumeContents | None = None,
 ) -> Selection:
     """Choose what git would commit. What `includes` names, seen from `here`, goes along too.
 
@@ -130,6 +153,8 @@ def select(
         walker.repository(str(root), "")
     for pattern in includes:
         walker.include(pattern, here.resolve())
+    if volume:
+        selection.find_on(volume, selection.statuses)
     walker.check_limits()
     selection.warnings += [
         f"The link {name} leads out of the project; see --include."
@@ -202,10 +227,12 @@ class _Walker:
 
     def check_limits(self) -> None:
         selection = self._selection
-        if selection.size > MAX_BYTES or len(selection.statuses) > MAX_FILES:
+        to_send = selection.size - selection.size_of(selection.on_the_volume)
+        if to_send > MAX_BYTES or len(selection.statuses) > MAX_FILES:
             shares: dict[str, float] = {}
             for name, status in selection.statuses.items():
-                top, share = name.partition("/")[0], status.st_size / MAX_BYTES + 1 / MAX_FILES
+                size = 0 if name in selection.on_the_volume else status.st_size
+                top, share = name.partition("/")[0], size / MAX_BYTES + 1 / MAX_FILES
                 shares[top] = shares.get(top, 0) + share
             raise UsageError(
                 f"the upload passes the limit of {MAX_BYTES // 10**9} GB or {MAX_FILES:,} files, "

@@ -48,13 +48,19 @@ def read(request: Request) -> Variations | None:
     """Return how the jobs of a batch differ, or None for a single job. Raises UsageError."""
     if not request.each:
         return None
-    if request.schedule or request.resume:
+    if request.schedule or (request.resume and not request.retries):
         why = "a schedule starts one run" if request.schedule else "--resume goes on with one job"
         raise UsageError(f"--each cannot be used here, since {why}")
     values, parallel, arguments = _values(request.each), request.parallel or 1, request.arguments
     assigned = {text.partition("=")[0]: text.partition("=")[2] for text in request.env}
     variables = {n: text for n, text in assigned.items() if names_in(text, values)}
-    variations = Variations(values, parallel, tuple(arguments), variables)
+    variations = Variations(
+        values,
+        parallel,
+        tuple(arguments),
+        variables,
+        only=tuple(each.values for each in request.retries),
+    )
     if variations.count > MOST_JOBS:
         raise UsageError(
             f"--each makes {variations.count:,} jobs, and a batch can have {MOST_JOBS:,}"

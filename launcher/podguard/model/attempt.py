@@ -141,8 +141,8 @@ class Attempt:
     """Whether its work was coming home, when last seen, for want of a bucket that works."""
     takes_any_size: bool = False
     """Whether the pod was stopped with results above the limit, which `attach` then fetches."""
-    keep_until: float | None = None
-    """Set once the pod has been kept for `exec`."""
+    open_since: float | None = None
+    """When the pod was opened to `exec` and `ssh` after its job, if it was."""
     starts_left: int = 1
     """How often the pod may still be started if it is found stopped. `attach` allows one more."""
     taken_from: str | None = None

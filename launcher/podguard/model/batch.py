@@ -29,14 +29,16 @@ class Variations:
     """The names that setup depends on."""
     of_the_gate: tuple[str, ...] = ()
     """The names that the second gate depends on, including `of_setup`."""
+    only: tuple[tuple[str, ...], ...] = ()
+    """The combinations to run, if not all."""
 
     @property
     def count(self) -> int:
-        return math.prod(map(len, self.values.values()))
+        return len(self.only) or math.prod(map(len, self.values.values()))
 
     def settings(self) -> list[dict[str, str]]:
         """Return each job's values, in the order of the jobs. The last name changes fastest."""
-        combinations = itertools.product(*self.values.values())
+        combinations = self.only or itertools.product(*self.values.values())
         return [dict(zip(self.values, each, strict=True)) for each in combinations]
 
     def start_of(self, command: tuple[str, ...]) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ _TABLES = (
            activity TEXT, cancel_signal INT, cancel_count INT DEFAULT 0, discard INT DEFAULT 0)""",
     "lease_records (name TEXT PRIMARY KEY, holder TEXT, payer TEXT, state TEXT, document TEXT)",
     "events (number INTEGER PRIMARY KEY, run TEXT, document TEXT)",
+    "limit_changes (number INTEGER PRIMARY KEY, work TEXT, document TEXT)",
     "faulty_machines (url TEXT, machine TEXT, until REAL, PRIMARY KEY (url, machine))",
     "poor_machines (url TEXT, machine TEXT, until REAL, PRIMARY KEY (url, machine))",
 )
@@ -144,6 +145,7 @@ def _from_version_4(attempt: Document, run_id: str) -> Document:
         "lease": lease,
         "starts_left": own["starts_left"],
         "taken_from": own.get("taken_from"),
+        "open_since": attempt.get("keep_until"),  # only whether there is one still matters
         **{name: _report(attempt[name]) for name in ("first_gate", "gate") if attempt[name]},
     }
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from podguard_entrypoint.files.access import Access
 from podguard_entrypoint.gate.facts import Build, DownloadSource, Needs
-from podguard_entrypoint.protocol.buckets import USUAL_RATE
+from podguard_entrypoint.protocol.buckets import USUAL_RATE, InputSource
 from podguard_entrypoint.protocol.messages import Fingerprints, Install
 from podguard_entrypoint.versions import Version
 
@@ -123,7 +123,7 @@ class Task:
     sources: tuple[DownloadSource, ...] = ()
     """The places that the job will download from."""
     fingerprints: Fingerprints | None = None
-    """For a run that keeps or takes a pod."""
+    """By which a kept pod tells what it need not repeat."""
 
     def with_commands(self, change: Callable[[str], str]) -> Task:
         return replace(
@@ -166,6 +166,13 @@ class Input:
     files: int
     size: int
     digest: str
+    is_of_a_run: bool = False
+    """Whether it stands for --from."""
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def source(self) -> InputSource:
+        return InputSource(self.path, self.url, self.is_folder, self.is_of_a_run, self.left_out)
 
 
 @dataclass(frozen=True)
@@ -197,6 +204,16 @@ class JobOfBatch:
     software: tuple[str, ...] = ()
     """Those of its values that may change what is installed or run."""
     is_last: bool = False
+
+
+@dataclass(frozen=True)
+class NewLimits:
+    """What `podguard extend` has changed. None stands for a limit that stays."""
+
+    timeout: float | None = None
+    budget: float | None = None
+    keep: float | None = None
+    keep_on_failure: float | None = None
 
 
 @dataclass(frozen=True)
@@ -258,6 +275,11 @@ class Plan:
     def secrets(self) -> list[str | None]:
         access = (self.buckets and self.buckets.keys.access) or Access()
         return [*self.task.secrets.values(), self.request.notify, access.secret, access.token]
+
+    def with_limits(self, limits: NewLimits) -> Plan:
+        given = {name: value for name, value in asdict(limits).items() if value is not None}
+        timeout = limits.timeout or self.timeout
+        return replace(self, request=replace(self.request, **given), timeout=timeout)
 
     @safeguard("secrets are erased")
     def without_secrets(self) -> Plan:

@@ -64,15 +64,24 @@ class Option(NamedTuple):
     @property
     def key(self) -> str:
         """Its name in a settings file, and as a flag without the dashes in front."""
-        return self.name.replace("_", "-")
+        return self.name.strip("_").replace("_", "-")
 
     @property
     def variable(self) -> str:
-        return f"PODGUARD_{self.name.upper()}"
+        return f"PODGUARD_{self.name.strip('_').upper()}"
 
     @property
     def is_repeatable(self) -> bool:
         return isinstance(self.default, tuple)
+
+
+class Retry(NamedTuple):
+    """A job of a batch that did not succeed."""
+
+    values: tuple[str, ...]
+    """One for each --each."""
+    checkpoint_of: str | None
+    """The run whose checkpoint it goes on from."""
 
 
 def _option(default: T, topic: Topic, kind: ValueKind, text: str, traits: Trait = Trait.NONE) -> T:
@@ -92,6 +101,11 @@ class Request:
     """Those that have had a say, to be shown."""
     schedule: str | None = None
     """The schedule that has made it."""
+    saved_job: str | None = None
+    is_dev: bool = False
+    """Whether it asks for a pod to work in, and has no command."""
+    retries: tuple[Retry, ...] = ()
+    """The jobs that are to run, where `resume` names a batch."""
 
     gpu: str = _option("any", Topic.GPU, kinds.NAMES, "Such as 4090, h100,l40s, H100:8 or ampere+.")
     gpu_count: int | None = _option(None, Topic.GPU, kinds.COUNT, "GPUs in the pod.  [default: 1]")
@@ -172,8 +186,15 @@ class Request:
         None,
         Topic.JOB,
         ValueKind("RUN"),
-        "Go on from its checkpoint, with its options.",
+        "Go on from its checkpoint, or with a batch's unsuccessful jobs.",
         Trait.NO_SETTING | Trait.NOT_RESUMED,
+    )
+    from_: str | None = _option(
+        None,
+        Topic.JOB,
+        ValueKind("RUN"),
+        "Put that run's results into the job's folder.",
+        Trait.OF_ONE_FOLDER,
     )
     workdir: str | None = _option(
         None,
@@ -333,7 +354,7 @@ class Request:
         0, Topic.LIMITS, kinds.DURATION, "Keep the pod for this project's next run."
     )
     keep_on_failure: float = _option(
-        0, Topic.LIMITS, kinds.DURATION, "Keep a failed job's pod for `podguard exec`."
+        0, Topic.LIMITS, kinds.DURATION, "Keep a failed job's pod for `podguard ssh`."
     )
 
     detach: bool = _option(

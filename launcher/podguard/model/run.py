@@ -53,6 +53,10 @@ class Run:
     """Set while the run is unfinished work of this earlier release."""
     share: float | None = None
     """The dollars of its batch's budget that may go on this run's booting and running."""
+    limits_adopted: int = 0
+    """The number of the last change of limits that is in the plan."""
+    limits_in_the_pod: int = 0
+    """That of the last which its pod has confirmed."""
 
     @property
     def folder(self) -> Path:

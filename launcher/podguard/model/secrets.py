@@ -57,9 +57,13 @@ def names_in(text: str) -> list[str]:
 
 
 def for_the_store(request: Request, secrets: Mapping[str, str]) -> Request:
-    """Mask a request's commands, and the value of every variable."""
+    """Mask a request's commands, and the value of every variable but a bare {NAME}."""
     named = (each.partition("=") for each in request.env)
-    env = tuple(f"{name}=<secret {name}>" if is_given else name for name, is_given, _ in named)
+    of_a_batch = {f"{{{each.name}}}" for each in request.each}
+    env = tuple(
+        f"{name}=<secret {name}>" if sign and value not in of_a_batch else name + sign + value
+        for name, sign, value in named
+    )
     request = request.with_commands(lambda text: masked(text, secrets))
     return replace(request, env=env, folder=request.folder.absolute())
 

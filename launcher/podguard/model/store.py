@@ -19,6 +19,7 @@ from . import migration, run_files
 from .batch import Batch
 from .lease import Lease, LeaseState
 from .notice import Notice
+from .plan import NewLimits
 from .run import Run, RunState
 
 _OF_WORK = ("run_records", "batch_records")
@@ -188,6 +189,20 @@ class Store:
     def may_discard(self, run_id: str) -> bool:
         cancellation = self.cancellation(run_id)
         return bool(cancellation and cancellation.discard)
+
+    def request_limits(self, work_id: str, limits: NewLimits) -> int:
+        """Ask the owner of a run or batch to change its limits. Return the change's number."""
+        query = "INSERT INTO limit_changes (work, document) VALUES (?, ?)"
+        self._db.execute(query, work_id, documents.dumps(limits))
+        return int(self._db.execute("SELECT last_insert_rowid()")[0][0])
+
+    def limit_changes(self, work: Run | Batch, after: int = 0) -> list[tuple[int, NewLimits]]:
+        """Return those of a batch, or of a run and its batch, the oldest first."""
+        query = "SELECT number, document FROM limit_changes WHERE number > ? AND work IN (?, ?)"
+        batch = work.plan.job.batch if work.plan.job else None
+        rows = self._db.execute(f"{query} ORDER BY number", after, work.id, batch)
+        with self._reading():
+            return [(number, documents.loads(NewLimits, text)) for number, text in rows]
 
     def add_notice(self, run_id: str, notice: Notice) -> None:
         query = "INSERT INTO events (run, document) VALUES (?, ?)"

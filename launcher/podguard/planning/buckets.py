@@ -32,7 +32,9 @@ def fitted(job: Job) -> Buckets | None:
     clashes += [name for name in files if name in selection.folders or name in selection.files]
     if clashes:
         raise UsageError(f"the project's {min(clashes)} is in the way of an --input")
-    if checkpoint_dir and any(is_within(name, checkpoint_dir) for name in files):
+    if checkpoint_dir and any(
+        is_within(name, checkpoint_dir) for name in files - job.buckets.inherited
+    ):
         raise UsageError(
             f"an --input lies in --checkpoint-dir {checkpoint_dir}, which is the job's"
         )

@@ -40,7 +40,7 @@ def cautions_for(
         if finding.status in ("warn", "fail")
     ]
     cautions += filter(None, [last_resort(first)])
-    if plan.terms.gpu_count > 1 and job.is_one_process:
+    if plan.terms.gpu_count > 1 and job.is_one_process and not plan.request.is_dev:
         cautions.append(
             f"{plan.terms.gpu_count} GPUs are rented for one process. To use them all: "
             f"podguard run -- torchrun --nproc-per-node {plan.terms.gpu_count} SCRIPT"

@@ -116,16 +116,12 @@ def make_quote(request: Request, job: Job, store: Store) -> Quote:
     plan, resolution = _make_plan(request, job, fitted, admitted, warnings)
     kept, why_not = kept_pods.choose(plan, store, time.time())
     warnings += why_not
-    if kept or request.keep or job.variations:
-        read = fitted.inputs if fitted and fitted.setup_needs_inputs else ()
-        digests = fingerprints_of(
-            job,
-            plan.task,
-            may_swap_torch=request.may_swap_torch,
-            fetched=[each.digest for each in read],
-        )
-        task = replace(plan.task, fingerprints=digests)
-        plan = replace(plan, task=task, takes_from=kept.run.id if kept else None)
+    read = fitted.inputs if fitted and fitted.setup_needs_inputs else ()
+    digests = fingerprints_of(
+        job, plan.task, may_swap_torch=request.may_swap_torch, fetched=[e.digest for e in read]
+    )
+    task = replace(plan.task, fingerprints=digests)
+    plan = replace(plan, task=task, takes_from=kept.run.id if kept else None)
     constraints = for_each_provider(Run("", plan, 0), store, time.time())[: len(admitted.providers)]
     if kept:
         market = search.Market([kept.candidate])
@@ -232,7 +228,9 @@ def _with_masks(quote: Quote) -> Quote:
 
 def _made_in_the_pod(job: Job, fitted: Buckets | None, terms: Terms) -> list[str]:
     results, inputs = job.results, fitted.inputs if fitted else ()
-    paths = (results.checkpoint_dir, *results.cache, *results.collect, *(i.path for i in inputs))
+    fetched = [each.path for each in inputs if not each.is_of_a_run]
+    fetched += {name.partition("/")[0] for name in (job.buckets.inherited if job.buckets else ())}
+    paths = (results.checkpoint_dir, *results.cache, *results.collect, *fetched)
     return [os.path.normpath(path) for path in (*paths, terms.volume_path) if path]
 
 
@@ -262,7 +260,7 @@ def _disk(
     A pod whose image does not fit never starts, and bills all the same.
     """
     download = (image.download_bytes or 0) / 1e9
-    upload = job.selection.size / 1e9
+    upload = 0 if request.volume_and_path()[0] else job.selection.size / 1e9
     unpacking = fitted.checkpoint_size / 1e9 if fitted else 0
     inputs = 0 if request.volume_and_path()[0] else _fetched_gb(fitted) + unpacking
     enough = math.ceil(download * _UNPACKED_OVER_DOWNLOAD + 2 * upload + inputs)

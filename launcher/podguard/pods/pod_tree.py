@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import itertools
 import secrets
-import threading
 import time
 import zlib
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from podguard_entrypoint.files.local import digest_of_piece, read_piece
 from podguard_entrypoint.files.manifests import Listing
@@ -18,11 +15,12 @@ from podguard_entrypoint.files.tree import Destination, Entry, Piece, Progress, 
 from podguard_entrypoint.protocol import calls
 from podguard_entrypoint.protocol.messages import FileContents
 
+from ..system.pipelining import answers_in_order
 from ..system.safeguards import safeguard
 from .channel import AgentError, Channel, UnreachableError
 
 _PIECES_A_REQUEST, _NAMES_A_REQUEST = 500, 2000
-_LONGEST_LISTING = 900
+_LONGEST_LISTING, _SLOWEST_DISK = 900, 10e6
 _LARGE = 1 << 18
 """A smaller file simply travels again."""
 _LARGEST_DIGEST = 256 << 20
@@ -38,9 +36,11 @@ def listing_of(
     path: str = "",
     any_size: bool = False,
     as_is: bool = False,
+    copies: int = 0,
 ) -> Listing:
+    """`copies` is how many bytes the pod may have to copy before it can answer."""
     token, entries = secrets.token_hex(8), list[Entry]()
-    deadline = time.monotonic() + _LONGEST_LISTING
+    deadline = time.monotonic() + _LONGEST_LISTING + copies / _SLOWEST_DISK
     while True:
         page = channel.call(calls.ListFiles(what, token, len(entries), path, any_size, as_is))
         if page.expired:
@@ -171,37 +171,3 @@ def _in_groups(items: Collection[Any]) -> Iterator[list[Any]]:
     rest = iter(items)
     while some := list(itertools.islice(rest, _NAMES_A_REQUEST)):
         yield some
-
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-
-def answers_in_order(
-    call: Callable[[T], R], questions: Iterable[T], at_once: Callable[[], int]
-) -> Iterator[tuple[T, R]]:
-    """Yield each question with its answer, asking ahead as far as `at_once` allows at the time."""
-    pending: deque[tuple[T, Future[R]]] = deque()
-    for question in questions:
-        if not pending and at_once() == 1:
-            yield question, call(question)
-            continue
-        pending.append((question, _started(call, question)))
-        while len(pending) >= at_once():
-            yield pending[0][0], pending.popleft()[1].result()
-    while pending:
-        yield pending[0][0], pending.popleft()[1].result()
-
-
-def _started(call: Callable[[T], R], question: T) -> Future[R]:
-    """Call in a thread that, unlike an executor's, does not keep the process from exiting."""
-    answer: Future[R] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(call(question))
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=ask, daemon=True).start()
-    return answer

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import secrets
 import socket
 import socketserver
-import threading
 from collections.abc import Callable
 
 from podguard_entrypoint.protocol import calls
 
 from ..system.trace import passing_over
 from .channel import AgentError, PodGoneError, RetryingChannel
-
-_BLOCK = 1 << 18
-_FAILURES = (AgentError, PodGoneError, OSError)
+from .tunnel import FAILURES, Tunnel
 
 
 class Forwarder(socketserver.ThreadingTCPServer):
@@ -39,44 +35,17 @@ class _Connection(socketserver.BaseRequestHandler):
     request: socket.socket
 
     def handle(self) -> None:
-        self._name, channel = secrets.token_hex(8), self.server.channel
+        channel, tunnel = self.server.channel, Tunnel(self.server.channel)
         try:
-            channel.call(calls.TunnelOpen(self._name, self.server.remote))
+            channel.call(calls.TunnelOpen(tunnel.name, self.server.remote))
         except (AgentError, PodGoneError):
             self.server.on_refusal()
             return
         self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sender = threading.Thread(target=self._send, daemon=True)
-        sender.start()
-        with passing_over(*_FAILURES):
-            self._receive()
+        sender = tunnel.send_in_the_background(self.request.recv)
+        with passing_over(*FAILURES):
+            for data in tunnel.received():
+                self.request.sendall(data)
+            self.request.shutdown(socket.SHUT_WR)
             sender.join()  # a server may have said all, and still be listening
-        self._close()
-
-    def _receive(self) -> None:
-        offset, has_ended = 0, False
-        while not has_ended:
-            has_ended, data = self.server.channel.call(calls.TunnelRead(self._name, offset))
-            self.request.sendall(data)
-            offset += len(data)
-        self.request.shutdown(socket.SHUT_WR)
-
-    def _send(self) -> None:
-        offset = 0
-        try:
-            while data := self.request.recv(_BLOCK):
-                while data:
-                    written = self._write(offset, data)
-                    offset, data = written, data[written - offset :]
-            self._write(offset, b"")
-        except AgentError:
-            pass  # the server takes no more, and what it has answered is still to be read
-        except (PodGoneError, OSError):
-            self._close()
-
-    def _write(self, offset: int, data: bytes) -> int:
-        return self.server.channel.call(calls.TunnelWrite(self._name, offset, data)).written
-
-    def _close(self) -> None:
-        with passing_over(*_FAILURES):
-            self.server.channel.call(calls.TunnelClose(self._name))
+        tunnel.close()

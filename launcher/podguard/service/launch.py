@@ -11,8 +11,9 @@ from pathlib import Path
 from podguard_entrypoint import __version__
 from podguard_entrypoint.errors import PodguardError, UsageError
 
-from ..job import listing, paths
+from ..job import checkout, listing, paths
 from ..job.assembly import assemble
+from ..job.earlier_results import EarlierResults
 from ..job.snapshot import Snapshot
 from ..model.batch import Batch
 from ..model.offer import Endpoint
@@ -41,8 +42,10 @@ def quote_for(request: Request, store: Store) -> Quote:
         check_name(request.name)
     if request.on_demand_after and not request.spot:
         raise UsageError("--on-demand-after goes with --spot")
+    earlier = None if request.from_ is None else EarlierResults.of(store.find(request.from_))
+    request = replace(request, from_=earlier and earlier.run)
     in_a_bucket = _checkpoint_in_a_bucket(request, store)
-    job = assemble(request, checked_in, in_a_bucket)
+    job = assemble(request, checked_in, in_a_bucket, earlier)
     trace.hide(*job.task.secrets.values(), request.notify)
     has_checkpoint = job.buckets and job.buckets.buckets.checkpoint_from
     if in_a_bucket and not (request.schedule or has_checkpoint):
@@ -51,11 +54,14 @@ def quote_for(request: Request, store: Store) -> Quote:
 
 
 def _checkpoint_in_a_bucket(request: Request, store: Store) -> str | None:
+    """Return the URL of the run to resume or, for a batch, of its first job that has one."""
     if not (request.resume and (folder := paths.of_results(request).checkpoint_dir)):
         return None
-    earlier = store.find(request.resume)
-    is_in_place = checkpoints.is_in_place(earlier.plan, request.volume_and_path()[0], folder)
-    return None if is_in_place else checkpoints.in_a_bucket(earlier)
+    names = [each.checkpoint_of for each in request.retries] or [request.resume]
+    volume = request.volume_and_path()[0]
+    runs = (store.find(name) for name in names if name)
+    elsewhere = (run for run in runs if not checkpoints.is_in_place(run.plan, volume, folder))
+    return next(filter(None, map(checkpoints.in_a_bucket, elsewhere)), None)
 
 
 def launch(quote: Quote, store: Store, run_id: str | None = None) -> Run | Batch:
@@ -77,11 +83,12 @@ def commit(quote: Quote, store: Store, run_id: str | None = None) -> Run | Batch
             Path(plan.results.folder).mkdir(parents=True, exist_ok=True)
         listing.keep_out_of_commits(Path(plan.results.folder), f"{run.id}{'-*' if batch else ''}/")
         earlier = Snapshot(store.find(plan.takes_from).folder) if plan.takes_from else None
-        Snapshot(run.folder).take(quote.job.selection, earlier)
-        if plan.request.resume:
-            resumed = store.find(plan.request.resume)
-            run.plan = replace(plan, resumes_from=resumed.created)
-            checkpoints.inherit(run, resumed)
+        selection = quote.job.selection
+        at_hand = selection.stamps if plan.terms.volume else selection.inherited if earlier else ()
+        Snapshot(run.folder).take(selection, earlier, at_hand)
+        checkout.record(selection, quote.job.task.secrets.values(), run.folder)
+        if plan.request.resume and not batch:
+            checkpoints.go_on_from(run, store.find(plan.request.resume))
         if plan.buckets:
             from ..job.buckets import library  # which few runs need
 

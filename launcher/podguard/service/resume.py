@@ -1,4 +1,4 @@
-"""Completes a request to resume a run with that run's command and options."""
+"""Completes a request to resume a run or batch with its command and options."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ from podguard_entrypoint.errors import UsageError
 from ..job import variables
 from ..job.buckets import urls
 from ..model import secrets
-from ..model.request import OPTIONS, Option, Request, Trait
+from ..model.batch import Batch
+from ..model.option_values import Each
+from ..model.outcome import Outcome
+from ..model.request import OPTIONS, Option, Request, Retry, Trait
 from ..model.run import Run, RunState
 from ..model.store import Store
 from ..supervisor import checkpoints
-from .settings import Settings
+from .settings import Settings, variables_of_job
 
 
 def completed(settings: Settings, store: Store) -> tuple[Request, list[str]]:
@@ -24,7 +27,7 @@ def completed(settings: Settings, store: Store) -> tuple[Request, list[str]]:
     request, anew, warnings = settings
     if request.resume is None:
         return request, warnings
-    run = store.find(request.resume)
+    run = store.find_run_or_batch(request.resume)
     _refuse_unless_resumable(run)
     earlier = run.request
     was_stored = earlier.folder.is_absolute()  # the first release stored no request
@@ -39,7 +42,9 @@ def completed(settings: Settings, store: Store) -> tuple[Request, list[str]]:
         given = {each.name: _absolute(each, request) for each in OPTIONS if each.name in anew}
         request = Request(**given, arguments=request.arguments, folder=earlier.folder)
     script = request.script or earlier.script
-    passed_on = [each for each in earlier.env if "=" not in each]
+    passed_on = [each for each in earlier.env if not secrets.names_in(each)]
+    if earlier.saved_job and not (is_elsewhere or "env" in anew or request.saved_job):
+        request = replace(request, env=(*request.env, *variables_of_job(earlier.saved_job)))
     result = replace(
         replace(request, **options),
         script=script,
@@ -47,9 +52,12 @@ def completed(settings: Settings, store: Store) -> tuple[Request, list[str]]:
         env=(*_not_among(passed_on, request.env), *request.env),
         resume=run.id,
         each=request.each if "each" in anew else (),
+        saved_job=request.saved_job or (None if request.script else earlier.saved_job),
     )
     is_on_the_volume = checkpoints.is_on_a_volume_of_both(run.plan, result.volume_and_path()[0])
-    if not (is_on_the_volume or checkpoints.in_a_bucket(run) or checkpoints.at_home(run)):
+    if isinstance(run, Batch):
+        result = _for_its_unsuccessful_jobs(result, run, store, anew)
+    elif not (is_on_the_volume or _has_a_checkpoint(run)):
         place = run.checkpoint or run.results_folder
         raise UsageError(f"run {run.id} has no whole checkpoint in {place}")
     result = _with_variables(result, run)
@@ -58,13 +66,37 @@ def completed(settings: Settings, store: Store) -> tuple[Request, list[str]]:
     return result, notes
 
 
-def _refuse_unless_resumable(run: Run) -> None:
+def _for_its_unsuccessful_jobs(
+    request: Request, batch: Batch, store: Store, anew: Collection[str]
+) -> Request:
+    if "each" in anew:
+        raise UsageError("--each cannot be used here, since --resume has the batch's own values")
+    runs, before = {run.id: run for run in store.jobs_of(batch.id)}, batch.request.retries
+    retries = []
+    for number, settings in enumerate(batch.variations.settings(), 1):
+        run = runs.get(batch.job_id(number))
+        if not (run and run.conclusion and run.conclusion.outcome is Outcome.SUCCEEDED):
+            inherited = before[number - 1].checkpoint_of if before else None
+            own = run.id if run and _has_a_checkpoint(run) else None
+            retries.append(Retry(tuple(settings.values()), own or inherited))
+    if not retries:
+        raise UsageError(f"every job of batch {batch.id} has succeeded, so there is none to resume")
+    parallel = request.parallel if "parallel" in anew else batch.variations.parallel
+    each = tuple(Each(*named) for named in batch.variations.values.items())
+    return replace(request, each=each, parallel=parallel, retries=tuple(retries))
+
+
+def _has_a_checkpoint(run: Run) -> bool:
+    return bool(checkpoints.in_a_bucket(run) or checkpoints.at_home(run))
+
+
+def _refuse_unless_resumable(run: Run | Batch) -> None:
     folder = run.plan.results.checkpoint_dir
     if run.state is RunState.ACTIVE:
         raise UsageError(f"run {run.id} has not ended; `podguard cancel {run.id}` ends it")
     if run.state is RunState.HELD:
         raise UsageError(f"run {run.id} still has its pod; first `podguard attach {run.id}`")
-    if not folder:
+    if not folder and isinstance(run, Run):
         raise UsageError(f"run {run.id} has no checkpoint, since it had no --checkpoint-dir")
 
 
@@ -94,10 +126,10 @@ def _absolute(option: Option, request: Request) -> Any:
 
 def _not_among(names: Collection[str], assignments: Collection[str]) -> list[str]:
     given = {each.partition("=")[0] for each in assignments}
-    return [name for name in names if name not in given]
+    return [name for name in names if name.partition("=")[0] not in given]
 
 
-def _with_variables(request: Request, run: Run) -> Request:
+def _with_variables(request: Request, run: Run | Batch) -> Request:
     """Put the secrets back into the commands, or refuse if a variable cannot be had."""
     files = [request.folder / name for name in request.env_file]
     at_hand = [each for each in request.env if "=" in each or variables.at_home(each) is not None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from typing import TypeVar
 
 from podguard_entrypoint import durations
 from podguard_entrypoint.errors import UsageError
@@ -20,6 +21,8 @@ from ..providers import keys
 from ..supervisor import kept_pods, orders, ownership
 from . import earlier_releases
 
+Work = TypeVar("Work", bound=Run | Batch)
+
 _BEFORE_THE_END = (
     LeaseState.CREATING,
     LeaseState.QUEUED,
@@ -33,6 +36,30 @@ def with_a_pod(store: Store) -> list[Run]:
     """Return the runs that have a pod or may get one, the oldest first."""
     runs = {run.id: run for run in (*store.unfinished(), *store.with_a_kept_pod())}
     return sorted(runs.values(), key=lambda run: run.created)
+
+
+def named_or_only(store: Store, name: str | None, *, for_its_pod: bool = False) -> Run | Batch:
+    """Return the run or batch with this name or, without one, the only one that is going on."""
+    if name is not None:
+        return store.find_run_or_batch(name, for_its_pod=for_its_pod)
+    batches = {batch.id: batch for batch in store.unfinished_batches()}
+    runs = [run for run in with_a_pod(store) if run.batch not in batches]
+    going_on: list[Run | Batch] = [*runs, *batches.values()]
+    return _only(going_on)
+
+
+def for_its_pod(store: Store, name: str | None) -> Run:
+    """The same, where a pod is meant."""
+    return _only(with_a_pod(store)) if name is None else store.find(name, for_its_pod=True)
+
+
+def _only(going_on: Sequence[Work]) -> Work:
+    if not going_on:
+        raise UsageError("no run is going on; `podguard ps --all` lists those that have ended")
+    if going_on[1:]:
+        names = (f"{e.id} ({e.request.name})" if e.request.name else e.id for e in going_on[:5])
+        raise UsageError(f"{len(going_on)} runs are going on; name one: {', '.join(names)}")
+    return going_on[0]
 
 
 def listed(
@@ -114,9 +141,13 @@ def agent_of(run: Run, *, to_write: bool = False) -> RetryingChannel:
     return RetryingChannel(attempt.lease, run.agent_path)
 
 
-def command_in(run: Run, command: Sequence[str]) -> RemoteCommand:
-    """Prepare a command for a run's pod, with the job's folder and variables."""
+def refuse_the_account_key(command: Sequence[str]) -> None:
     if keys.is_among(command):
         raise UsageError("the command holds your account key, which must not enter a pod")
+
+
+def command_in(run: Run, command: Sequence[str]) -> RemoteCommand:
+    """Prepare a command for a run's pod, with the job's folder and variables."""
+    refuse_the_account_key(command)
     channel = agent_of(run, to_write=True)
     return RemoteCommand(channel, orders.job_of(run, run.attempts[-1])._replace(command=[*command]))

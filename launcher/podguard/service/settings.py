@@ -1,12 +1,14 @@
 """Makes a request from what the user has given, the `PODGUARD_*` variables and the settings files.
 
-That is also their order of rank. A nearer file goes before one further up, setting by setting.
+That is also their order of rank. A saved job goes before the files, and a nearer file before one
+further up, setting by setting.
 """
 
 from __future__ import annotations
 
 import difflib
 import os
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,8 +35,12 @@ def resolve(given: Mapping[str, Any], not_from_files: Collection[str] = ()) -> S
     """Return the request for values by field, which have been parsed. Raises UsageError."""
     files = list(settings_files.found(_SETTINGS))
     of_files: dict[str, Any] = {}
-    for file in files:
-        values = from_table(file.table, f"{file.name}: ")
+    layers = [from_table(file.table, f"{file.name}: ") for file in files]
+    if job := _saved_job(given.get("script"), files):
+        arguments = (*job.pop("arguments"), *given.get("arguments", ()))
+        given = {**given, "script": job.pop("script"), "arguments": arguments}
+        layers.append(job)
+    for values in layers:
         if "env" in values:
             values["env"] = (*of_files.get("env", ()), *values["env"])
         of_files |= {name: value for name, value in values.items() if name not in not_from_files}
@@ -44,6 +50,40 @@ def resolve(given: Mapping[str, Any], not_from_files: Collection[str] = ()) -> S
     request = Request(**of_files | anew, settings_files=tuple(map(str, files)))
     warnings = [*_overridden_tables(of_files, anew, files), *_misspelt_variables()]
     return Settings(request, frozenset(anew), warnings)
+
+
+def variables_of_job(name: str) -> tuple[str, ...]:
+    """Return a saved job's --env, if this folder still has that job."""
+    files = [file for file in settings_files.found(_SETTINGS) if file.is_here and name in file.jobs]
+    return tuple(_saved_job(name, files).get("env", ())) if files else ()
+
+
+def _saved_job(name: str | None, files: list[settings_files.SettingsFile]) -> dict[str, Any]:
+    """Return the fields of the job that has this name, or none if it names a script."""
+    known = {job: file for file in files for job in file.jobs}
+    if name is None or name not in known:
+        if (
+            known
+            and name
+            and not (os.path.lexists(name) or os.path.splitext(name)[1] or "/" in name)
+        ):
+            raise UsageError(
+                f"there is no saved job or file {name!r}; the jobs are {', '.join(known)}"
+            )
+        return {}
+    file, place = known[name], f"{known[name].name}, job {name}: "
+    if not file.is_here:
+        raise UsageError(f"the job {name} is saved in {file.name}; run it from that folder")
+    table = dict(file.jobs[name])
+    script, arguments = table.pop("script", None), table.pop("args", [])
+    if script is None and not arguments:
+        raise UsageError(f"{place}give it a script, or a command as args")
+    try:
+        words = shlex.split(arguments) if isinstance(arguments, str) else _as_texts(arguments)
+        command = {"script": None if script is None else as_text(script), "arguments": words}
+    except ValueError as error:
+        raise UsageError(f"{place}script or args: {str(error).lower()}") from None
+    return {"name": name, **from_table(table, place), **command, "saved_job": name}
 
 
 def parse(option: Option, text: str) -> Any:
@@ -56,7 +96,7 @@ def from_table(table: Mapping[str, Any], place: str = "") -> dict[str, Any]:
     """Parse the settings of a file, or the arguments of `launch`, and return them by field."""
     values = {}
     for key, value in table.items():
-        option = _SETTINGS.get(key.replace("_", "-"))
+        option = _SETTINGS.get(key.removesuffix("_").replace("_", "-"))
         if option is None:
             near = difflib.get_close_matches(key, _SETTINGS, n=1)
             hint = f"; did you mean {near[0]}?" if near and not isinstance(value, dict) else ""
@@ -139,7 +179,7 @@ def _overridden_tables(
 
 def _misspelt_variables() -> Iterator[str]:
     """A budget that is silently ignored is worse than none."""
-    known = [option.name.upper() for option in _SETTINGS.values()]
+    known = [option.variable.removeprefix("PODGUARD_") for option in _SETTINGS.values()]
     given = (name.removeprefix("PODGUARD_") for name in os.environ if name.startswith("PODGUARD_"))
     for name in (name for name in given if name not in known):
         for meant in difflib.get_close_matches(name, known, 1, 0.8):

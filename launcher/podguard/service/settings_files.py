@@ -21,6 +21,10 @@ _PATHS_AT_HOME = [each.key for each in OPTIONS if Trait.PATH_AT_HOME in each.tra
 class SettingsFile(NamedTuple):
     name: str
     table: dict[str, Any]
+    jobs: dict[str, Any]
+    """The table of each saved job."""
+    is_here: bool = False
+    """Whether it lies in the current folder."""
     passed_over: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -32,13 +36,17 @@ def found(settings: Collection[str]) -> Iterator[SettingsFile]:
     """Yield those that say anything, the weakest first. `settings` are the names of all."""
     own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "podguard/config.toml")
     if table := _read(own, settings):
-        yield SettingsFile(str(own), table)
+        if "jobs" in table:
+            raise UsageError(f"{own}: a saved job belongs in its project's settings")
+        yield SettingsFile(str(own), table, {})
     for folder in reversed(list(_folders_up_to_the_top())):
         for path in (Path(os.path.relpath(folder / name)) for name in _NAMES):
             if table := _read(path, settings):
-                yield (
-                    _inherited(path, table) if path.parent.parts else SettingsFile(str(path), table)
-                )
+                jobs = table.pop("jobs", {})
+                if not (isinstance(jobs, dict) and all(type(e) is dict for e in jobs.values())):
+                    raise UsageError(f"{path}: write a saved job as a table, such as [jobs.train]")
+                here = SettingsFile(str(path), table, jobs, is_here=True)
+                yield _inherited(path, table, jobs) if path.parent.parts else here
 
 
 def _folders_up_to_the_top() -> Iterator[Path]:
@@ -69,8 +77,11 @@ def _read(path: Path, settings: Collection[str]) -> dict[str, Any]:
     if not all(isinstance(table, dict) for table in tables):
         raise UsageError(f"{path}: podguard's settings must be a table")
     table = {key.replace("_", "-"): value for each in tables for key, value in each.items()}
-    if re.search(r"(?m)^\s*\[(\w+\.)*env\]", content) and isinstance(table.get("env"), dict):
-        for name in (name for name in table["env"] if name.replace("_", "-") in settings):
+    jobs = table["jobs"].values() if isinstance(table.get("jobs"), dict) else ()
+    envs = (each.get("env") for each in (table, *jobs) if isinstance(each, dict))
+    if re.search(r"(?m)^\s*\[([\w-]+\.)*env\]", content):
+        names = (name for env in envs if isinstance(env, dict) for name in env)
+        for name in (name for name in names if name.replace("_", "-") in settings):
             raise UsageError(
                 f"{path}: {name} stands below [env], so it would be a variable of the job; "
                 "move it above that line"
@@ -78,7 +89,7 @@ def _read(path: Path, settings: Collection[str]) -> dict[str, Any]:
     return table
 
 
-def _inherited(path: Path, table: dict[str, Any]) -> SettingsFile:
+def _inherited(path: Path, table: dict[str, Any], jobs: dict[str, Any]) -> SettingsFile:
     def from_here(value: Any) -> Any:
         if isinstance(value, list):
             return [*map(from_here, value)]
@@ -90,4 +101,6 @@ def _inherited(path: Path, table: dict[str, Any]) -> SettingsFile:
         for key, value in table.items()
         if key not in _OF_ONE_FOLDER
     }
-    return SettingsFile(str(path), kept, tuple(key for key in table if key not in kept))
+    return SettingsFile(
+        str(path), kept, jobs, passed_over=tuple(key for key in table if key not in kept)
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from podguard_entrypoint import durations
-from podguard_entrypoint.protocol.messages import Usage
+from podguard_entrypoint.protocol.messages import Usage, warning_time
 
 from ..system.units import counted, dollars, size
 from . import events
@@ -60,6 +60,10 @@ class JobWatch:
         if free is not None and free < limit:
             text = f"The pod's disk is nearly full: {size(free)} is free."
             yield "disk-nearly-full", f"{text} `podguard exec {run.id} -- CMD` can make room."
+        if not (usage.still_for or usage.spinning_for):
+            yield from self._limits_that_are_near()
+        if run.request.is_dev:  # whose GPU rests while its user thinks
+            return
         idle_timeout, long = run.request.idle_timeout, self._context.timeouts.idle_gpu
         price = self._context.lease.price
         paid = f", at {dollars(price)} an hour" if price else ""
@@ -71,6 +75,26 @@ class JobWatch:
         elif usage.seconds >= 2 * long and 0 < (usage.mean_gpu_percent or 0) < _LOW_PERCENT:
             text = f"The GPU has been busy only {usage.mean_gpu_percent:.0f}% of the time{paid}."
             yield "gpu-underused", f"{text} The job may be waiting for its data or its CPUs."
+
+    def _limits_that_are_near(self) -> Iterator[tuple[str, str]]:
+        context, run, now = self._context, self._context.run, self._context.clock.now()
+        age = now - (context.attempt.job_started or now)
+        dollars_left = None
+        if budget := context.group.budget:  # a job's share is dealt anew until all is spent
+            dollars_left = run.cost(now) + budget.left(now, budget.places) / budget.places
+        ends = (
+            ("timeout", run.id, run.plan.timeout - age),
+            ("budget", run.batch or run.id, context.affordable_seconds(dollars_left)),
+        )
+        for option, name, left in ends:
+            if left is not None and 0 < left <= warning_time(age + left):
+                text = (
+                    f"--{option} ends the job in {durations.show(left)}, and it is still working."
+                )
+                yield (
+                    f"{option}-near",
+                    f"{text} `podguard extend {name} --{option} ...` gives it more.",
+                )
 
     def _way_to_end(self, usage: Usage) -> str:
         run = self._context.run

@@ -14,11 +14,12 @@ from ..model.store import Store
 from ..system import trace
 from ..system.clock import Clock, Timeouts
 from ..system.units import counted
-from . import pending_jobs
+from . import checkpoints, pending_jobs
 from .budget import SharedBudget
 from .ending import clear_up
 from .group import Group
 from .reports import conclusion_of, post_report_of_batch, report_of_batch
+from .results import describe
 
 
 class BatchProgress:
@@ -31,6 +32,7 @@ class BatchProgress:
             batch.variations, pending_jobs.without_a_run(batch, runs)
         )
         self._unfinished = {run.id for run in runs}
+        self._limits_adopted = 0
         dollars = batch.request.budget
         self.group = Group(SharedBudget(dollars, self._parallel) if dollars else None)
 
@@ -55,6 +57,7 @@ class BatchProgress:
         if batch.state is RunState.ENDED:
             return self._pods_to_keep()
         self._pass_on_cancellation()
+        self._adopt_limits()
         pace = pending_jobs.pace(
             batch, self._queue, self._open, group, now, self._timeouts.head_start
         )
@@ -102,10 +105,30 @@ class BatchProgress:
             if not has or has.times < asked.times or has.discard < asked.discard:
                 self._store.request_cancel(run.id, asked.signal, discard=asked.discard)
 
+    def _adopt_limits(self) -> None:
+        batch, before = self._batch, self._batch.plan
+        for number, limits in self._store.limit_changes(batch, after=self._limits_adopted):
+            batch.plan, self._limits_adopted = batch.plan.with_limits(limits), number
+        if batch.plan is not before:
+            if dollars := batch.request.budget:
+                self.group.limit_to(dollars, self._parallel)
+            self._store.save_batch(batch)
+
     def _start_a_job(self) -> bool:
         budget, now = self.group.budget, self._clock.now()
         run = pending_jobs.run_of(self._batch, self._queue.pending[0], now)
         if budget and not budget.admits(run, now):
+            return False
+        run.limits_adopted = run.limits_in_the_pod = self._limits_adopted
+        try:
+            if run.request.resume:
+                checkpoints.go_on_from(run, self._store.find(run.request.resume))
+        except OSError as error:
+            text = (
+                f"The checkpoint of job {run.request.resume} cannot be copied: {describe(error)}."
+            )
+            self._stop(Conclusion.of(Outcome.ERROR, text))
+            self.group.settle(run)
             return False
         pending_jobs.give_files(self._batch, run)
         self._store.save(run)

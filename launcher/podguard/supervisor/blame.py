@@ -102,7 +102,7 @@ def announce_pass(context: AttemptContext, report: Report) -> None:
     for doubt in doubts:
         if doubt.only_warns and doubt.blame == "host" and doubt.check != "speed":  # overruled
             context.warn_at_the_end(doubt.message)
-    context.say("job-started", "The job starts.")
+    context.say("job-started", "The pod is ready." if context.request.is_dev else "The job starts.")
 
 
 def report_ending(

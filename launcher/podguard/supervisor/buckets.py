@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from podguard_entrypoint.files.tree import sync
 from podguard_entrypoint.protocol import calls, messages
 from podguard_entrypoint.protocol.buckets import (
     BucketOrder,
-    InputSource,
     Transfer,
     order_digest,
+    patch_url,
     report_url,
 )
 from podguard_entrypoint.protocol.messages import Ending
@@ -30,10 +31,9 @@ from ..pods.channel import Channel
 from ..pods.pod_tree import PodTree
 from ..system import trace
 from ..system.trace import passing_over
-from . import checkpoints
+from . import checkpoints, record
 from .context import AttemptContext, RunContext
 from .decisions import limit_message
-from .reports import report_of
 
 
 def renew_keys(context: RunContext, *, after_a_failure: bool) -> None:
@@ -87,6 +87,8 @@ def _runs_with_checkpoints(context: RunContext, buckets: Buckets) -> list[str]:
     return [url for url in (context.run.bucket_folder, buckets.checkpoint_from) if url]
 
 
+_LARGEST_PATCH = 100_000
+"""That goes into an order. A larger one reaches the bucket only from here."""
 _RENEW_EVERY = 4
 """In polls of the provider."""
 
@@ -138,7 +140,7 @@ class BucketOrders:
             oldest_python=buckets.oldest_python,
             patience=context.timeouts.bucket,
             ca_bundle=access.ca_bundle and Path(access.ca_bundle).read_text(errors="replace"),
-            inputs=[InputSource(each.path, each.url, each.is_folder) for each in buckets.inputs],
+            inputs=[each.source for each in buckets.inputs],
             setup_needs_inputs=buckets.setup_needs_inputs,
             output=run.bucket_folder,
             copies=[url for url in places if url],
@@ -146,7 +148,8 @@ class BucketOrders:
             home_is_newest=bool(
                 ran and ran[-1].bucket_was_failing and at_home[1:2] == [ran[-1].number]
             ),
-            report=report_of(run, context.clock.now()) | {"results": run.bucket_folder},
+            report=record.report(run, context.clock.now()) | {"results": run.bucket_folder},
+            patch=patch if len(patch := record.patch_of(run)) <= _LARGEST_PATCH else "",
             conclusions=_conclusions(run.plan),
             price=context.lease.price,
             upload_price=context.lease.offer.upload_price,
@@ -190,10 +193,12 @@ def finish(context: RunContext) -> None:
     run, buckets = context.run, context.plan.buckets
     if not (buckets and buckets.keys.access and run.bucket_folder and run.started):
         return
-    report = json.dumps(report_of(run, context.clock.now()), indent=2) + "\n"
+    report = json.dumps(record.report(run, context.clock.now()), indent=2) + "\n"
     try:
         store = keys.connect(buckets.keys, context.timeouts)
         store.write(report_url(run.bucket_folder), report.encode())
+        if patch := record.patch_of(run):
+            store.write(patch_url(run.bucket_folder), os.fsencode(patch))
     except BucketError as error:
         text = f"The final report cannot be put into the bucket: {error}."
         context.say("report-failed", text, "warning")

@@ -18,13 +18,14 @@ _TIME_TO_END = 120
 
 
 class SharedBudget:
-    def __init__(self, dollars: float, parallel: int) -> None:
+    def __init__(self, dollars: float, parallel: int, spent: float = 0) -> None:
+        """`spent` is what the jobs that are over have cost."""
         self.places = parallel
         """Among how many jobs the money is divided: those that are open, and those about to be."""
-        self._dollars = dollars
-        self._for_each = dollars / parallel
+        self.dollars = dollars
+        self._parallel = parallel
         self._dearest = 0.0
-        self._settled = 0.0
+        self._settled = spent
         self._open: dict[str, Run] = {}
         self._released: set[str] = set()
         self._lock = threading.Lock()
@@ -66,7 +67,7 @@ class SharedBudget:
             cost, share = run.cost(now), run.share or 0
             others = (each for each in self._open.values() if each is not run)
             claimed = self._settled + sum(self._claim(each, now) for each in others)
-            most = self._dollars - claimed - self._for_ending
+            most = self.dollars - claimed - self._for_ending
             equal = self._left(now, self.places) / self.places
             wanted = min(cost + max(equal, 0) * (_AIM if self.places > 1 else 1), max(most, 0))
             is_too_much = share > max(min(cost + max(equal, 0), most), 0) + 1e-9
@@ -77,12 +78,12 @@ class SharedBudget:
     @property
     def _for_ending(self) -> float:
         """What is set aside for each pod: as for a run, and more if ending it takes more."""
-        needed = min(self._dearest * _TIME_TO_END / 3600, self._for_each / 4)
-        return max(for_ending(self._for_each), needed)
+        for_each = self.dollars / self._parallel
+        return max(for_ending(for_each), min(self._dearest * _TIME_TO_END / 3600, for_each / 4))
 
     def _left(self, now: float, places: int) -> float:
         spent = self._settled + sum(run.cost(now) for run in self._open.values())
-        return self._dollars - spent - places * self._for_ending
+        return self.dollars - spent - places * self._for_ending
 
     def _claim(self, run: Run, now: float) -> float:
         """Return the most that a job may come to cost without anybody's leave."""

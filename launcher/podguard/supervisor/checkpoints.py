@@ -6,6 +6,7 @@ import contextlib
 import os
 import posixpath
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from podguard_entrypoint.files.local import LocalTree, entry_at, remove_path, walk
@@ -135,7 +136,16 @@ def remove_all(run: Run) -> None:
         run.results_folder.rmdir()
 
 
-def inherit(run: Run, earlier: Run) -> None:
+def go_on_from(run: Run, earlier: Run) -> None:
+    """Let a run that is not stored yet resume an earlier one. Raises OSError."""
+    buckets = run.plan.buckets
+    if buckets and run.batch:
+        buckets = replace(buckets, checkpoint_from=in_a_bucket(earlier))
+    run.plan = replace(run.plan, resumes_from=earlier.created, buckets=buckets)
+    _inherit(run, earlier)
+
+
+def _inherit(run: Run, earlier: Run) -> None:
     """Let a new run begin with an earlier one's files, as they now are here. Raises OSError."""
     folder, entries = run.plan.results.checkpoint_dir, []
     if not folder or not (source := at_home(earlier)):

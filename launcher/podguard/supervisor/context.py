@@ -109,6 +109,12 @@ class RunContext:
         self.group.note(self.run)
         self.memory.saves += 1
 
+    def adopt_limits(self) -> None:
+        """Take over what `extend` has asked for. It is stored with the next save."""
+        run = self.run
+        for number, limits in self.store.limit_changes(run, after=run.limits_adopted):
+            run.plan, run.limits_adopted = run.plan.with_limits(limits), number
+
     def say(
         self, event: str, text: str, level: Level = "info", findings: Iterable[Finding] = ()
     ) -> None:
@@ -174,6 +180,7 @@ class AttemptContext(RunContext):
     def report(self, event: events.Event, *, save: bool = True) -> None:
         """Apply the rule for an event, store what follows from it, and tell whoever watches."""
         before = self.attempt.phase
+        self.adopt_limits()
         attempt, state, notice = transition(self.attempt, event, self.plan, self.cancellation)
         attempt.lease.move(state or attempt.lease.state)
         self.run.attempts[self.index] = attempt
@@ -216,6 +223,7 @@ class AttemptContext(RunContext):
     def limit_reached(self) -> Reason | None:
         """Return why this attempt may not go on, whatever its pod is doing."""
         started = self.attempt.job_started
+        self.adopt_limits()
         if self.cancellation:
             return Reason.CANCELLED
         if self.is_over_budget():

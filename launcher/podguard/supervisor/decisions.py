@@ -115,8 +115,11 @@ def limit_message(reason: Reason, plan: Plan) -> str:
         whose = "The job's share of the" if plan.job else "The"
         return f"{whose} --budget of ${request.budget:g} is spent."
     if reason is Reason.TIMEOUT:
-        return f"The job was ended after {durations.show(plan.timeout)}, as --timeout says."
+        what = "dev pod" if request.is_dev else "job"
+        return f"The {what} was ended after {durations.show(plan.timeout)}, as --timeout says."
     if reason is Reason.IDLE:
         idle = durations.show(request.idle_timeout or 0)
+        if request.is_dev:
+            return f"The dev pod has ended, after {idle} without a session or work."
         return f"The job was ended after doing nothing for {idle}, as --idle-timeout says."
     return "The run was cancelled."

@@ -24,7 +24,7 @@ from ..system import trace
 from ..system.clock import Timeouts
 from ..system.safeguards import safeguard
 from ..system.units import size
-from . import blame, buckets, events, results
+from . import blame, buckets, events, record, results
 from .context import AttemptContext, HoldError
 
 _WITHOUT_AN_ERROR = 5
@@ -115,6 +115,7 @@ def adopt_receipt(context: AttemptContext, *, is_gone: bool = False) -> str | No
     lease.note_traffic(status)
     lease.stop_billing(context.clock.now())
     lease.note_stop(receipt.modified + min(run.request.linger, WAIT_AFTER_DELIVERY))
+    record.note_software(run, status.software)
     results.record(context, status.delivered)
     blame.report_ending(context, status, is_from_a_receipt=True)
     results.announce(context, status.delivered, run.bucket_folder)

@@ -12,7 +12,7 @@ from ..model.secrets import is_a_secrets_name
 from ..system import trace
 from ..system.database import StoreError
 from ..system.trace import passing_over
-from . import emergency, ending, events, gpu_advice, phases, shares
+from . import emergency, ending, events, gpu_advice, limits, phases
 from .context import HoldError, RunContext
 from .decisions import decide, lacks_only_a_pod
 from .phases import rental
@@ -72,7 +72,7 @@ def _take_steps(context: RunContext, take_kept_pod: TakeKeptPod) -> None:
 
 def _between_attempts(context: RunContext, take_kept_pod: TakeKeptPod) -> None:
     run, cancellation = context.run, context.cancellation
-    shares.renew(context)
+    limits.renew(context)
     conclusion = decide(run, context.clock.now(), cancellation and cancellation.signal)
     if conclusion and not (run.batch and lacks_only_a_pod(run, conclusion)):
         gpu_advice.suggest(context)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..job import checkout
 from ..job.snapshot import Snapshot
 from ..model.attempt import Reason, ResultState
 from ..model.batch import Batch
@@ -12,7 +13,7 @@ from ..system import trace
 from ..system.trace import passing_over
 from ..system.units import size
 from . import buckets as in_the_bucket
-from . import checkpoints
+from . import checkpoints, record
 from .context import RunContext
 from .reports import post_report, write_report
 from .results import FAILURES, describe
@@ -74,7 +75,7 @@ def announce(context: RunContext) -> None:
 def clear_up(work: Run | Batch) -> None:
     """Remove the files of an ended run or batch that only a pod needs."""
     Snapshot(work.folder).remove()
-    for pattern in (AGENT_FILE, LIBRARY_FILE, "have*"):
+    for pattern in (AGENT_FILE, LIBRARY_FILE, checkout.PATCH, "have*"):
         for path in work.folder.glob(pattern):
             with passing_over(OSError):
                 path.unlink()
@@ -129,6 +130,13 @@ def _conclude(context: RunContext, conclusion: Conclusion, state: RunState) -> N
     if state is RunState.ENDED:
         in_the_bucket.finish(context)
         run.plan = run.plan.without_secrets()
+    is_at_home = run.results != run.bucket_folder if run.bucket_folder else True
+    try:
+        if state is RunState.ENDED and run.started and is_at_home:
+            record.write_at_home(run, context.clock.now())
+    except OSError as error:
+        text = f"The report and the output cannot be put among the results: {describe(error)}."
+        context.say("report-failed", text, "warning")
     try:
         write_report(run, context.clock.now())
     except OSError as error:

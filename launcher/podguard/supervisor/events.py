@@ -164,6 +164,11 @@ class Alerted:
 
 
 @dataclass(frozen=True)
+class LimitsChanged:
+    """The pod has taken those of `podguard extend`."""
+
+
+@dataclass(frozen=True)
 class BucketChanged:
     is_failing: bool
 
@@ -222,7 +227,7 @@ class ResultsDiscarded:
 class OpenedToExec:
     """After a failure, as --keep-on-failure asks."""
 
-    until: float
+    since: float
 
 
 @dataclass(frozen=True)
@@ -310,6 +315,7 @@ JobEvent = (
     | JobForgotten
     | UsageSampled
     | Alerted
+    | LimitsChanged
     | BucketChanged
     | ClockSet
     | WorkEnded

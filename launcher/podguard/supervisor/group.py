@@ -20,6 +20,7 @@ class Group:
         self.spare: list[str] = []
         """The runs whose kept pods any of the others may take, the latest first."""
         self._open: dict[str, Run] = {}
+        self._spent = 0.0
         self._past_attempts: list[tuple[tuple[str, ...], Attempt]] = []
 
     @property
@@ -43,8 +44,17 @@ class Group:
             (_software(run), each) for each in run.attempts if _shows_something_new(each)
         ]
         self._open.pop(run.id, None)
+        self._spent += run.cost(0)
         if self.budget:
             self.budget.settle(run)
+
+    def limit_to(self, dollars: float, parallel: int) -> None:
+        """Change the budget, or begin to have one."""
+        budget = self.budget or SharedBudget(dollars, parallel, self._spent)
+        budget.dollars = dollars
+        for run in () if self.budget else self.open:
+            budget.note(run)
+        self.budget = budget
 
     def attempts_for(self, run: Run) -> list[Attempt]:
         """Return the other jobs' attempts that hold for this one.

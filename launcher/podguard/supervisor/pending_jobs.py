@@ -19,6 +19,7 @@ from ..model.outcome import Conclusion, Outcome
 from ..model.plan import JobOfBatch, Plan
 from ..model.run import AGENT_FILE, LIBRARY_FILE, Run, RunState
 from ..system.safeguards import safeguard
+from . import record
 from .decisions import lacks_only_a_pod
 from .group import Group
 
@@ -153,7 +154,11 @@ def run_of(batch: Batch, job: JobOfBatch, now: float) -> Run:
 
 
 def give_files(batch: Batch, run: Run) -> None:
-    for source in (*Snapshot(batch.folder).files(), *_programs(batch)):
+    for source in (
+        *Snapshot(batch.folder).files(),
+        *_programs(batch),
+        *record.files_in(batch.folder),
+    ):
         (run.folder / source.name).unlink(missing_ok=True)
         link_or_copy(str(source), str(run.folder / source.name))
 
@@ -169,9 +174,13 @@ def _plan_of(batch: Batch, job: JobOfBatch) -> Plan:
         env=plan.task.env | {name: fill(t, settings) for name, t in variations.variables.items()},
         fingerprints=first and fingerprints.for_other_values(first, of_setup, job.software),
     )
+    retries = plan.request.retries
+    resumed = retries[job.number - 1].checkpoint_of if retries else None
+    request = replace(plan.request, name=None, report=None, each=(), retries=(), resume=resumed)
     return replace(
         plan,
-        request=replace(plan.request, arguments=arguments, name=None, report=None, each=()),
+        request=replace(request, arguments=arguments),
+        buckets=plan.buckets and replace(plan.buckets, checkpoint_from=None),
         task=task,
         results=replace(plan.results, report=None),
         takes_from=plan.takes_from if job.number == 1 else None,

@@ -157,6 +157,10 @@ class _Rules:
                 return self._note(usage=usage, alerts=tuple(alerts))
             case events.Alerted(kind):
                 return self._note(alerts=(*attempt.alerts, kind))
+            case events.LimitsChanged():
+                return self._note(
+                    alerts=tuple(k for k in attempt.alerts if not k.endswith("-near"))
+                )
             case events.BucketChanged(is_failing):
                 return self._note(bucket_was_failing=is_failing)
             case events.ClockSet(jump) if not isinstance(job, NotStarted):
@@ -171,7 +175,7 @@ class _Rules:
             case events.ResultsCollected(place):
                 rules = self._with(results=place, collected_to=place)
                 has_failed = attempt.reason is Reason.FINISHED and attempt.job_exit_code
-                if has_failed and self.plan.request.keep_on_failure and attempt.keep_until is None:
+                if has_failed and self.plan.request.keep_on_failure and attempt.open_since is None:
                     return rules._begin(Stage.OPEN_TO_EXEC)
                 return rules._release()
             case events.ResultsLeft():
@@ -182,8 +186,8 @@ class _Rules:
                 return self._release()
             case events.ResultsDiscarded():
                 return self._end(Reason.CANCELLED, "The pod's disk was given up.")
-            case events.OpenedToExec(until):
-                return self._opened_to_exec(until)._note()
+            case events.OpenedToExec(since):
+                return self._opened_to_exec(since)._note()
             case events.ClosedToExec():
                 return self._begin(Stage.COLLECTING)
             case events.NothingWritten():
@@ -410,9 +414,9 @@ class _Rules:
             return self
         return self._with(job=Interrupted(job.started) if seen_running else Unknown(job.started))
 
-    def _opened_to_exec(self, until: float) -> _Rules:
+    def _opened_to_exec(self, since: float) -> _Rules:
         results = ResultState.REOPENED if self.attempt.is_collected else ResultState.PENDING
-        return self._with(results=results, keep_until=until)
+        return self._with(results=results, open_since=since)
 
     def _with(self, **changes: Any) -> _Rules:
         return replace(self, attempt=replace(self.attempt, **changes))

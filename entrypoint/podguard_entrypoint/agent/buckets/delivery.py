@@ -14,7 +14,7 @@ from ...files.manifests import Listing, digest_of, pause_between_copies
 from ...files.result_store import Update
 from ...files.tree import Entry
 from ...protocol import buckets, wire
-from ...protocol.buckets import BucketOrder, frames_url, log_url, receipt_url, report_url
+from ...protocol.buckets import BucketOrder, frames_url, log_url, patch_url, receipt_url, report_url
 from ...protocol.messages import (
     BUCKET_FAILS_MARKER,
     BUCKET_WORKS_MARKER,
@@ -176,8 +176,10 @@ class Delivery:
             (report_url(self._run), report(self._transfers.order, status)),
             (receipt_url(self._run, self._attempt), receipt(status)),
         ]
-        arguments = {"documents": [(url, json.dumps(each, indent=2) + "\n") for url, each in texts]}
-        self._transfers.run("write", arguments, self._is_wanted)
+        documents = [(url, json.dumps(each, indent=2) + "\n") for url, each in texts]
+        if patch := self._transfers.order and self._transfers.order.patch:
+            documents.insert(0, (patch_url(self._run), patch))
+        self._transfers.run("write", {"documents": documents}, self._is_wanted)
         with state.changed:
             may_have_more = self._late_writes.since(mark)
             if not (may_have_more and requests != self._requests):

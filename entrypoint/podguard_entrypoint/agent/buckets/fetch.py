@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Mapping
 
-from ... import storage
 from ...files.manifests import Manifest
 from ...files.tree import sync
 from ...protocol.messages import INPUTS, MANIFEST, RESTORED, stored_name
 from ...protocol.wire import SETUP
-from .. import baseline, restore
+from .. import baseline, content, restore
 from ..output import Output
 from ..state import AgentState
 from .transfers import TransferError, Transfers, UnwantedError
@@ -78,13 +76,10 @@ class Inputs:
             return
         has_run, tree = baseline.exists(state), _described(state, INPUTS)
         arguments = {"inputs": order.inputs, "tree": tree, "has_run": has_run}
+        arguments["at_hand"] = content.last_results(state)
         _persist(self._transfers, "inputs", "fetch_inputs", arguments, self._is_wanted)
         # An earlier attempt on this volume may have found other versions, and these are no results.
-        if found := storage.load(path := baseline.path_on_the_volume(state)):
-            inputs, taken = state.tree(INPUTS).list().values(), os.stat(path)
-            stamps = {entry.path: baseline.stamp(os.lstat(entry.path)) for entry in inputs}
-            storage.save(path, {**found, **stamps})
-            os.utime(path, ns=(taken.st_atime_ns, taken.st_mtime_ns))
+        baseline.amend(state, (entry.path for entry in state.tree(INPUTS).list().values()))
 
     def _is_wanted(self) -> bool:
         return not (self._closed.is_set() or self._state.ending)

@@ -13,11 +13,12 @@ from ...child import Send
 from ...files.access import Access, BucketError, Object
 from ...files.bucket import BucketTree
 from ...files.inputs import BadNameError, files_of
-from ...files.local import LocalTree
+from ...files.local import LocalTree, entry_at
 from ...files.manifests import Listing
+from ...files.names import OWN_FOLDER
 from ...files.result_store import DamagedCopyError, ResultStore, Update
 from ...files.s3 import S3Client
-from ...files.tree import BadPathError, Entry, sync
+from ...files.tree import BadPathError, Entry, lacking, silent, sync
 from ...protocol.buckets import InputSource
 from ...protocol.messages import Failure
 
@@ -74,20 +75,30 @@ class _Tasks:
         self._store = store
         self._reporter = reporter
 
-    def fetch_inputs(self, inputs: Sequence[Any], tree: Sequence[str], has_run: bool) -> None:
+    def fetch_inputs(
+        self, inputs: Sequence[Any], tree: Sequence[str], has_run: bool, at_hand: str
+    ) -> None:
         """Make the inputs in the job's folder equal to the bucket's, fetching only what differs.
 
         Where the job `has_run` on an earlier pod, what it has changed is its own work.
+        The folder `at_hand` may have the files of a kept pod's last job.
         """
-        files: dict[str, Object] = {}
+        files: dict[str, Entry] = {}
         for source in (InputSource(*fields) for fields in inputs):
             if not (found := files_of(self._store, source)):
                 raise BucketError(f"there is no {source.url} any more")
-            files.update(found)
+            saved = self._as_saved(source.url.rstrip("/"), found) if source.is_of_a_run else {}
+            for name in found.keys() - set(source.left_out):
+                files[name] = _as_an_entry(name, found[name])._replace(**saved.get(name, {}))
         target = LocalTree(*tree)
         changed = set(target.names() - target.list().keys()) if has_run else set()
         spared = {name for name in changed if os.path.lexists(target.path_of(name))}
-        entries = [_as_an_entry(name, each) for name, each in files.items() if name not in spared]
+        entries = [entry for name, entry in sorted(files.items()) if name not in spared]
+        for entry in lacking(entries, target.list()) if os.path.isdir(at_hand) else ():
+            if os.path.isfile(path := os.path.join(at_hand, entry.name)):
+                there = entry_at(path, entry.name)
+                if (there.size, there.modified) == (entry.size, entry.modified):
+                    _move_or_copy(entry._replace(path=path, expected=""), target)
         sync(entries, target, self._reporter.progress, source=self._tree(""), prune=True)
 
     def find_copy(self, runs: Sequence[str], at_home: list[int]) -> dict[str, str] | None:
@@ -126,10 +137,30 @@ class _Tasks:
 
     def write(self, documents: Sequence[Sequence[str]]) -> None:
         for url, text in documents:
-            self._store.write(url, text.encode())
+            self._store.write(url, text.encode(errors="surrogateescape"))
+
+    def _as_saved(self, run: str, objects: Mapping[str, Object]) -> dict[str, dict[str, Any]]:
+        """Return the time and mode of each of a run's results that nobody has replaced since."""
+        own = self._store.objects(f"{run}/{OWN_FOLDER}/")
+        ended = max((each.modified for each in own), default=0)
+        last = ResultStore(self._tree(run)).manifests()[-1:]
+        return {
+            entry.name: {"modified": entry.modified, "mode": entry.mode}
+            for manifest in last
+            for entry in manifest.entries
+            if entry.is_file and (found := objects.get(entry.name))
+            if found.size == entry.size and found.modified <= ended
+        }
 
     def _tree(self, url: str, journal: str | None = None) -> BucketTree:
         return BucketTree(self._store, url, journal, self._reporter.step)
+
+
+def _move_or_copy(entry: Entry, target: LocalTree) -> None:
+    if os.stat(entry.path).st_nlink > 1:  # a volume keeps it for the last run
+        target.write([entry], silent)
+    else:
+        target.adopt(entry, entry.path)
 
 
 def _as_an_entry(name: str, each: Object) -> Entry:

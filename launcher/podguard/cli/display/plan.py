@@ -13,32 +13,30 @@ from podguard_entrypoint.gate import targets
 from ... import providers
 from ...job.buckets import keys
 from ...job.resolution.solution import Package, Packages
-from ...job.selection import Stays
+from ...job.selection import Selection, Stays
 from ...model import secrets
 from ...model.offer import DEFAULT_VOLUME_PATH
 from ...model.plan import Buckets
+from ...model.request import Request
 from ...planning import ranking, swaps
 from ...planning.quote import Quote
 from ...planning.ranking import Candidate, Obstacle
 from ...planning.software import packages_of, worth_naming
 from ...system.text import plain
 from ...system.units import counted, dollars, size
-from .console import paint, table
+from .console import paint, table, width_of, wrapped
 
 _SHOWN, _SHOWN_SECRETS = 5, 20
 
 
 def describe(quote: Quote, stream: IO[str]) -> str:
     plan, selection = quote.plan, quote.job.selection
-    files = len(selection.files) + len(selection.links)
+    width = width_of(stream)
     facts = [
         ("Provider", _provider_line(quote)),
         ("Settings", ", ".join(reversed(plan.request.settings_files))),
         ("Pod", plan.takes_from and f"The one that run {plan.takes_from} has kept"),
-        (
-            "Resumes",
-            plan.request.resume and f"Run {plan.request.resume}, from its last whole checkpoint",
-        ),
+        ("Resumes", _resumes_line(plan.request)),
         ("Image", plan.software.image),
         ("Build", _build_line(quote)),
         ("Packages", ", ".join(map(_package_words, _gpu_packages(quote).items())) or None),
@@ -52,7 +50,8 @@ def describe(quote: Quote, stream: IO[str]) -> str:
             shlex.join(plan.task.command) + (" (the first job's)" if quote.jobs > 1 else ""),
         ),
         ("Jobs", _jobs_line(quote)),
-        ("Upload", f"{counted(files, 'file')}, {size(selection.size)}, from {selection.root}"),
+        ("Upload", _upload_line(selection)),
+        ("From", _from_line(quote)),
         ("Left out", "; ".join(_left_out(quote)) or None),
         *_bucket_lines(plan.buckets),
         (
@@ -62,7 +61,11 @@ def describe(quote: Quote, stream: IO[str]) -> str:
         ("Limits", _limits_line(quote)),
         ("At most", _worst_case_line(quote) if quote.usable else None),
     ]
-    lines = [f"{paint(name.ljust(9), 'bold', stream)} {value}" for name, value in facts if value]
+    lines = [
+        f"{paint(name.ljust(9), 'bold', stream)} {wrapped(str(value), width, 10, first=10)}"
+        for name, value in facts
+        if value
+    ]
     if quote.usable:
         several, prefer = bool(plan.other_endpoints), plan.gpu_filter.prefer
         shown = quote.usable[:_SHOWN]
@@ -71,8 +74,11 @@ def describe(quote: Quote, stream: IO[str]) -> str:
     counts = Counter(candidate.obstacle or "further down" for candidate in hidden)
     counts.pop(Obstacle.NOT_NAMED, None)
     if others := ", ".join(f"{number} {why}" for why, number in counts.items()):
-        lines.append(paint(f"Others: {others}", "dim", stream))
-    lines += [paint(f"Warning: {warning}", "yellow", stream) for warning in quote.warnings]
+        lines.append(paint(wrapped(f"Others: {others}", width, 2), "dim", stream))
+    lines += [
+        paint(wrapped(f"Warning: {warning}", width, 2), "yellow", stream)
+        for warning in quote.warnings
+    ]
     return "\n".join(lines) + "\n"
 
 
@@ -130,7 +136,7 @@ def offer_json(candidate: Candidate) -> dict[str, Any]:
 
 
 def as_json(quote: Quote) -> dict[str, Any]:
-    plan = quote.plan
+    plan, selection = quote.plan, quote.job.selection
     return {
         "provider": (quote.usable[0].endpoint if quote.usable else plan.endpoint).name,
         "simulated": providers.is_simulated(plan.endpoint),
@@ -143,8 +149,9 @@ def as_json(quote: Quote) -> dict[str, Any]:
         "packages": {n: p.version or None for n, p in sorted(quote.resolution.packages.items())},
         "setup": quote.job.setup_command,
         "command": list(plan.task.command),
+        "from": plan.request.from_,
         "jobs": quote.variations and quote.variations.settings(),
-        "upload_bytes": quote.job.selection.size,
+        "upload_bytes": selection.size - selection.size_of(selection.on_the_volume),
         "left_out": sorted(quote.job.selection.left_out),
         "settings_files": list(plan.request.settings_files),
         "unjudged": _unjudged(quote),
@@ -163,10 +170,36 @@ def as_json(quote: Quote) -> dict[str, Any]:
     }
 
 
+def _resumes_line(request: Request) -> str | None:
+    if not request.retries:
+        return request.resume and f"Run {request.resume}, from its last whole checkpoint"
+    text = (
+        f"The {counted(len(request.retries), 'job')} of batch {request.resume} that did not succeed"
+    )
+    count = sum(each.checkpoint_of is not None for each in request.retries)
+    return f"{text}, {count} from a checkpoint" if count else text
+
+
+def _upload_line(selection: Selection) -> str:
+    own = {*selection.files, *selection.links} - selection.inherited
+    text = f"{counted(len(own), 'file')}, {size(selection.size_of(own))}, from {selection.root}"
+    there = selection.size_of(own.intersection(selection.on_the_volume))
+    return f"{text}; {size(there)} of that is on the volume already" if there else text
+
+
+def _from_line(quote: Quote) -> str | None:
+    selection, buckets, run = quote.job.selection, quote.plan.buckets, quote.plan.request.from_
+    files, total, where = len(selection.inherited), selection.size_of(selection.inherited), ""
+    for source in (each for each in (buckets.inputs if buckets else ()) if each.is_of_a_run):
+        files, total, where = source.files, source.size, f", in {source.url}"
+    where = ", which its kept pod still has" if run == quote.plan.takes_from else where
+    return run and f"The results of run {run}: {counted(files, 'file')}, {size(total)}{where}"
+
+
 def _bucket_lines(buckets: Buckets | None) -> Iterator[tuple[str, str]]:
     if buckets is None:
         return
-    for source in buckets.inputs:
+    for source in (each for each in buckets.inputs if not each.is_of_a_run):
         amount = f"{counted(source.files, 'file')}, {size(source.size)}"
         yield "Input", f"{source.path}: {amount}, from {source.url}"
     if buckets.output:
@@ -177,8 +210,9 @@ def _bucket_lines(buckets: Buckets | None) -> Iterator[tuple[str, str]]:
 def _jobs_line(quote: Quote) -> str | None:
     if (batch := quote.variations) is None:
         return None
-    lists = []
-    for name, values in batch.values.items():
+    lists, jobs = [], batch.settings()
+    for name in batch.values:
+        values = dict.fromkeys(job[name] for job in jobs) if batch.only else batch.values[name]
         shown = [*map(plain, values)]
         shown = shown if len(shown) <= _SHOWN + 1 else [*shown[: _SHOWN - 1], "...", shown[-1]]
         lists.append(f"{name} = {', '.join(shown)}")
@@ -264,6 +298,8 @@ def _limits_line(quote: Quote) -> str:
     request, parts = quote.plan.request, [counted(quote.plan.terms.gpu_count, "GPU")]
     if quote.plan.has_a_timeout:
         parts.append(f"--timeout {durations.show(quote.plan.timeout)}")
+    if request.is_dev:
+        parts.append(f"ends when idle for {durations.show(request.idle_timeout or 0)}")
     if request.budget:
         price = quote.usable[0].offer.price if quote.usable else 0
         buys = (

@@ -25,6 +25,7 @@ _HEADERS = (
     *("CREATED", "ENDED", "COST", "RESULTS", "COMMAND"),
 )
 _ONLY_IF_USED = ("NAME", "USE", "ENDED", "RESULTS")
+_GIVE_WAY = ("RESULTS", "COMMAND", "USE", "PROVIDER", "ENDED", "CREATED", "GPU")
 _LONGEST_COMMAND = 60
 
 
@@ -68,7 +69,7 @@ def as_a_table(
     rows = [_row(store, each, now) for each in sorted(everything, key=lambda each: -each.created)]
     headers = [h for h in _HEADERS if h not in _ONLY_IF_USED or any(row.get(h) for row in rows)]
     cells = ([row.get(header, "") for header in headers] for row in rows)
-    return table(headers, cells, stream, right=(headers.index("COST"),))
+    return table(headers, cells, stream, right=(headers.index("COST"),), give_way=_GIVE_WAY)
 
 
 def jobs_as_a_table(
@@ -103,7 +104,7 @@ def _row(store: Store, each: Run | Batch, now: float) -> dict[str, str]:
         "GPU": each.rented[-1].lease.offer.gpu if each.rented else "",
         "USE": _use(each),
         "COST": dollars(each.cost(now)),
-        "COMMAND": _shortened(each.plan.task.command),
+        "COMMAND": "(dev pod)" if each.request.is_dev else _shortened(each.plan.task.command),
     }
 
 

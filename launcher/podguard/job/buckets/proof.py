@@ -33,13 +33,27 @@ class Proven:
     buckets: Buckets
     files: set[str] = field(default_factory=set)
     """The inputs, by their names in the job's folder."""
+    inherited: set[str] = field(default_factory=set)
+    """Those of them that --from gives."""
     warnings: list[str] = field(default_factory=list)
+
+    def leave_out(self, names: set[str]) -> None:
+        """Do without some of an earlier run's results."""
+        self.files -= names
+        inputs = (
+            replace(each, left_out=tuple(sorted(names))) if each.is_of_a_run else each
+            for each in self.buckets.inputs
+        )
+        self.buckets = replace(self.buckets, inputs=tuple(inputs))
 
 
 def prove(
-    inputs: Sequence[tuple[str, str]], output: str | None, checkpoint_from: str | None
+    inputs: Sequence[tuple[str, str]],
+    output: str | None,
+    checkpoint_from: str | None,
+    results_from: str | None = None,
 ) -> Proven:
-    """Try the inputs, the output and the checkpoint, and return what was found.
+    """Try the inputs, the output, the checkpoint and a run's results; return what was found.
 
     Raises UsageError. A run that has no checkpoint after all is left out of the result.
     """
@@ -52,6 +66,13 @@ def prove(
         store = connect(keys)
     proven = Proven(Buckets(keys, library.name(), library.oldest_python(), output=output))
     found = [_read(store, keys, path, url, proven.files) for path, url in inputs]
+    if results_from:
+        with _failing_as(f"--from: {results_from} cannot be read", keys):
+            source = InputSource(".", f"{results_from}/", is_folder=True, is_of_a_run=True)
+            if not (results := files_of(store, source)):
+                raise UsageError(f"--from: there are no results in {results_from}")
+            found.append(_tried(store, source, results, proven.files))
+        proven.inherited = set(results)
     if clash := file_in_the_way(proven.files):
         raise UsageError(f"one --input makes {clash} a file, and another a folder")
     if output:
@@ -84,14 +105,22 @@ def _read(store: S3Client, keys: BucketKeys, path: str, url: str, taken: set[str
         if not files:
             hint = "; a * in it is no pattern" if "*" in url else ""
             raise UsageError(f"--input {url}: there is no such object or folder{hint}")
-        for sample in _samples(list(files.values())):
-            store.read(sample.url, only_a_byte=True)
+        return _tried(store, source, files, taken)
+
+
+def _tried(
+    store: S3Client, source: InputSource, files: dict[str, Object], taken: set[str]
+) -> Input:
+    for sample in _samples(list(files.values())):
+        store.read(sample.url, only_a_byte=True)
     if twice := taken & files.keys():
-        raise UsageError(f"two --input options both give {min(twice)}")
+        givers = "--from and an --input" if source.is_of_a_run else "two --input options"
+        raise UsageError(f"{givers} both give {min(twice)}")
     taken.update(files)
     versions = ascii(sorted((name, each.size, each.etag) for name, each in files.items()))
     digest = hashlib.sha256(versions.encode()).hexdigest()
-    return Input(*source, len(files), sum(stored.size for stored in files.values()), digest)
+    size = sum(stored.size for stored in files.values())
+    return Input(*source[:3], len(files), size, digest, source.is_of_a_run)
 
 
 def _find(store: S3Client, path: str, url: str) -> tuple[InputSource, dict[str, Object]]:

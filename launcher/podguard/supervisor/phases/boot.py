@@ -12,7 +12,7 @@ from ...providers.errors import ProviderError
 from ...providers.provider import Pod, PodState
 from ...system.safeguards import safeguard
 from ...system.trace import passing_over
-from .. import events, late_pods, shares
+from .. import events, late_pods, limits
 from ..context import AttemptContext, RunContext
 
 _WAITING = (LeaseState.QUEUED, LeaseState.BOOTING)
@@ -31,7 +31,7 @@ def wait_for_a_pod(context: RunContext) -> None:
                     other.context.report(events.NotNeeded())
                 watch.context.report(events.AgentAnswered())
                 return
-        shares.renew(context)
+        limits.renew(context)
         for watch in watches:
             if event := watch.look():
                 watch.context.report(event)

@@ -14,7 +14,7 @@ from ...pods.pod_tree import listing_of
 from ...system.safeguards import safeguard
 from ...system.trace import passing_over
 from ...system.units import size
-from .. import deliveries, events, permissions, results
+from .. import deliveries, events, limits, permissions, results
 from ..context import AttemptContext
 from .contact import Contact
 
@@ -47,23 +47,27 @@ def collect(context: AttemptContext) -> None:
 def keep_for_exec(context: AttemptContext) -> None:
     """Keep a failed job's pod, and afterwards collect what `exec` has written."""
     run, clock, seconds = context.run, context.clock, context.request.keep_on_failure
-    if context.attempt.keep_until is None:
-        context.report(events.OpenedToExec(until=clock.now() + seconds))
+    if context.attempt.open_since is None:
+        context.report(events.OpenedToExec(since=clock.now()))
         context.say(
             "keeping",
             f"The pod is kept for {durations.show(seconds)}. Look around with "
-            f"`podguard exec -it {run.id} -- bash`; `podguard cancel {run.id}` ends it.",
+            f"`podguard ssh {run.id}`; `podguard cancel {run.id}` ends it.",
         )
     context.doing("Kept for debugging")
     channel, contact, sessions = context.channel(), Contact(context), 0
-    at_the_latest = clock.awake() + seconds  # if the clock is set back
+    entered, pods_limits = clock.awake(), limits.LimitsInThePod(context)
     while context.attempt.phase is Stage.OPEN_TO_EXEC:
-        is_over = clock.now() >= (context.attempt.keep_until or 0) or clock.awake() >= at_the_latest
+        context.adopt_limits()
+        seconds = context.request.keep_on_failure
+        is_over = clock.now() >= (context.attempt.open_since or 0) + seconds
+        is_over |= clock.awake() >= entered + seconds  # if the clock is set back
         if (is_over and not sessions) or context.cancellation or context.is_over_budget():
             context.report(events.ClosedToExec())
             return
         try:
             sessions = channel.status().sessions
+            pods_limits.renew()
             contact.note_answer()
             clock.sleep(min(context.timeouts.retry, 1))
         except UnreachableError as error:
@@ -77,7 +81,7 @@ def _collect(context: AttemptContext, progress: Progress) -> None:
         progress(0, 0)
     status = polled.status
     context.lease.note_traffic(status)
-    if context.attempt.keep_until is not None and not (status.holds_results or status.delivered):
+    if context.attempt.open_since is not None and not (status.holds_results or status.delivered):
         context.report(events.NothingWritten())
     elif context.run.bucket_folder and (delivered := deliveries.wait_for(context)):
         _collected(context, delivered, ResultState.BUCKET)

@@ -25,7 +25,7 @@ from ...pods.pod import UnconfirmedError
 from ...providers import errors
 from ...providers.errors import OutageError
 from ...system.units import counted
-from .. import ending, events, late_pods, orders, shares
+from .. import ending, events, late_pods, limits, orders
 from ..context import AttemptContext, HoldError, RunContext
 from ..decisions import for_error
 
@@ -107,7 +107,7 @@ def wait_or_end(context: RunContext, conclusion: Conclusion, seconds: float) -> 
     context.save()
     until = clock.awake() + pause
     while True:
-        shares.renew(context)
+        limits.renew(context)
         clock.sleep(min(0.25, pause))
         is_left_alone = left == math.inf and not group.may_pass_a_pod_to(run)
         if clock.awake() >= until or context.cancellation or group.spare_for(run) or is_left_alone:

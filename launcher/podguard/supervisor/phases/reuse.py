@@ -69,9 +69,8 @@ def _obstacle_to_waiting(context: AttemptContext, seconds: float) -> str | None:
 def _take(context: AttemptContext) -> None:
     task, lease = context.plan.task, context.lease
     setup = task.fingerprints.setup if task.fingerprints else ""
-    call = calls.Take(
-        context.run.id, setup, context.plan.results.cache, context.affordable_seconds()
-    )
+    cache, wants_results = context.plan.results.cache, bool(context.request.from_)
+    call = calls.Take(context.run.id, setup, cache, context.affordable_seconds(), wants_results)
     taken = context.channel().call(call)
     context.report(events.PodTaken(taken))
     if not taken.is_taken:
@@ -81,9 +80,11 @@ def _take(context: AttemptContext) -> None:
     if task.install or task.setup:
         text += " Its setup still holds." if taken.has_setup else " Setup has to run again."
     if taken.commands:
-        text += f" {counted(taken.commands, 'command')} of `podguard exec` will go on there."
+        text += (
+            f" {counted(taken.commands, 'command')} of `podguard exec` or `ssh` will go on there."
+        )
     context.say("taken", text)
-    if taken.cleared:
+    if taken.cleared and not wants_results:
         text = f"Cleared what the last job had left: {results.with_sizes(taken.cleared)}."
         if sum(taken.cleared.values()) >= _LARGE:
             text += " If it can be made again and is worth keeping, name it with --cache."

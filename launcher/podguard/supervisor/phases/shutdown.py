@@ -74,7 +74,7 @@ def start_again(context: AttemptContext) -> None:
     lease = context.lease
     if context.may_delete():
         context.report(events.ResultsDiscarded())
-    if lease.state is LeaseState.STOPPED and context.attempt.keep_until is None:
+    if lease.state is LeaseState.STOPPED and context.attempt.open_since is None:
         deliveries.adopt_receipt(context)
     if lease.state is LeaseState.STOPPED and context.attempt.starts_left:
         is_in_doubt = isinstance(context.attempt.job, Unknown)

@@ -5,18 +5,21 @@ from __future__ import annotations
 import signal
 
 from podguard_entrypoint import durations
-from podguard_entrypoint.files.tree import Progress, sync
 from podguard_entrypoint.gate.report import Report
 from podguard_entrypoint.protocol import calls
 from podguard_entrypoint.protocol.buckets import Transfer
-from podguard_entrypoint.protocol.messages import GRACE, PROJECT, AgentPhase, Ending, Status
+from podguard_entrypoint.protocol.messages import (
+    GRACE,
+    AgentPhase,
+    Ending,
+    Software,
+    Status,
+)
 
-from ...job.snapshot import Snapshot
 from ...model.attempt import Exited, Interrupted, Killed, Reason, Stage, Unknown
 from ...pods import output
 from ...pods.channel import AgentError, UnreachableError
 from ...pods.output import Polled
-from ...pods.pod_tree import PodTree
 from ...system.safeguards import safeguard
 from ...system.units import size
 from .. import (
@@ -26,10 +29,12 @@ from .. import (
     deliveries,
     events,
     late_pods,
+    limits,
     orders,
     poor_hosts,
+    record,
     results,
-    shares,
+    upload,
 )
 from ..buckets import BucketOrders
 from ..context import AttemptContext
@@ -72,6 +77,7 @@ class _Worker:
         self._channel = context.channel()
         self._is_short_of_room = False
         self._status = Status()
+        self._software: Software | None = None
         self._lead = (0, 0.0)
         """The agent's last boot, and how far our clock was ahead of its own."""
         self._has_acted = True
@@ -81,7 +87,7 @@ class _Worker:
         self._accepted_boot: int | None = None
         self._uploaded_boot: int | None = None
         self._bucket_orders = BucketOrders(context, self._channel)
-        self._share = shares.ShareInThePod(context)
+        self._limits = limits.LimitsInThePod(context)
         self._host_watch = poor_hosts.HostWatch(context)
         self._job_watch = alerts.JobWatch(context)
         self.copies = results.Copies(context.run, context.attempt, context.timeouts)
@@ -105,7 +111,7 @@ class _Worker:
         context = self._context
         self._record(status)
         if not status.ending:
-            self._share.renew()
+            self._limits.renew()
         # Only the agent sees that a job is idle, and such a job may be unkillable.
         is_idle = status.ending == Ending.IDLE
         if status.phase == AgentPhase.ENDED:
@@ -125,6 +131,9 @@ class _Worker:
         self._note_clock(status)
         if status.installed is not None and context.attempt.installed is None:
             context.report(events.PackagesInstalled(status.installed))
+        if status.software != self._software:
+            self._software = status.software
+            record.note_software(context.run, status.software)
         context.lease.note_traffic(status)
         if context.attempt.traffic_cost >= self._saved_traffic_cost + _WORTH_A_SAVE:
             self._saved_traffic_cost = context.attempt.traffic_cost
@@ -254,13 +263,14 @@ class _Worker:
 
         def progress(done: int, total: int) -> None:
             self._contact.note_answer()
-            sizes[-1] = total
-            context.doing("Uploading", f"{size(done)} of {size(total)}")
+            sizes[-1] = total or sizes[-1]
+            context.doing("Uploading", f"{size(done)} of {size(total)}" if total else "")
+            self._limits.renew()
             if context.limit_reached():
                 raise UnreachableError("the upload was broken off")
 
         if not status.has_run_here:
-            _mirror(Snapshot(context.run.folder), PodTree(self._channel, PROJECT), progress)
+            upload.project(context, progress)
         what = "changes" if context.attempt.taken_from else "project"
         text = f"Uploaded the {what} ({size(sizes[0])})"
         sizes.append(0)
@@ -283,9 +293,3 @@ class _Worker:
             context.doing(f"Waiting up to {durations.show(GRACE)} for the job to end")
         elif context.clock.awake() - (self._asked_to_end or 0) > GRACE + context.timeouts.port:
             context.report(events.LimitReached(reason, is_unkillable=True))
-
-
-@safeguard("the pod mirrors the project")
-def _mirror(snapshot: Snapshot, project: PodTree, progress: Progress) -> None:
-    if sync(snapshot.entries(), project, progress, prune=True):
-        raise OSError(f"the project's copy in {snapshot.folder} is damaged")

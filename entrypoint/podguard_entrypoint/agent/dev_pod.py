@@ -1,0 +1,65 @@
+"""A dev pod's time in place of a job: it is open until it is idle, or something else ends it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import time
+
+from ..gate.probes import processes
+from ..gate.probes.processes import Family
+from ..protocol.messages import GRACE, Ending, Usage
+from . import clock
+from .output import Output
+from .sessions import MARK, Sessions
+from .state import AgentState
+from .usage import INTERVAL, Sampler
+
+_NO_SESSION = -1
+_STILL_FOR = 2 * INTERVAL
+
+
+def stay_open(state: AgentState, output: Output, sessions: Sessions) -> None:
+    """Return once the pod has an ending, and all that its sessions have started is over."""
+    family = Family(_NO_SESSION, f"{MARK}={sessions.mark}")
+    with contextlib.closing(Sampler(state, output, family, is_job=True)):
+        _wait_for_an_ending(state, sessions)
+        _end_processes(state, sessions)
+
+
+def _wait_for_an_ending(state: AgentState, sessions: Sessions) -> None:
+    limit, last_work = state.idle_timeout or math.inf, clock.now()
+    while not state.ending:
+        now = clock.now()
+        if sessions.open:
+            sessions.note_use()
+        if state.has_own_container or sessions.processes():
+            last_work = max(last_work, now - (state.usage or Usage()).hung_for)
+        with state.changed:
+            if not state.ending and now - max(last_work, sessions.last_used) >= limit:
+                state.update(ending=Ending.IDLE, ending_since=now)
+            state.changed.wait_for(lambda: state.ending, min(INTERVAL, limit / 8))
+
+
+def _end_processes(state: AgentState, sessions: Sessions) -> None:
+    """Give them a job's time to save. Those that serve terminals go last, as tmux would hang up."""
+    sessions.tell("This pod ends now. What was written is collected.")
+    began, running = time.monotonic(), sessions.processes()
+    _signal([pid for pid in running if not _serves_a_terminal(pid)], signal.SIGTERM)
+    while sessions.processes() and (waited := time.monotonic() - began) < GRACE:
+        if min((state.usage or Usage()).still_for, waited) >= _STILL_FOR:
+            break
+        time.sleep(0.1)
+    _signal(sessions.processes(), signal.SIGKILL)
+
+
+def _serves_a_terminal(pid: int) -> bool:
+    return any(path.endswith("/ptmx") for path, _ in processes.open_files([pid]))
+
+
+def _signal(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
