@@ -18,6 +18,7 @@ GROUPS = (
     "logs",
     "runs",
     "searching",
+    "sessions",
     "transfers",
     "watching",
     "wheels",

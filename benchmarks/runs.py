@@ -48,10 +48,16 @@ def measure():
 
 
 @contextlib.contextmanager
-def cloud(**changes):
+def simulated(**changes):
     fresh = {"PODGUARD_HOME": tempfile.mkdtemp(dir=Path.cwd().parent)}
     with simulator(**changes) as cloud, mock.patch.dict(os.environ, settings_for(cloud) | fresh):
-        yield cloud.world
+        yield cloud
+
+
+@contextlib.contextmanager
+def cloud(**changes):
+    with simulated(**changes) as whole:
+        yield whole.world
 
 
 def latencies():

@@ -74,6 +74,7 @@ os.mkdir("../side"), open("../side/table.csv", "w").write("old")
 RIVAL_JOB = JOB.partition('note("saw"')[0] + 'note("rival", pod), time.sleep(0.5)'
 _VOLUME = "data"
 _MOST_SUPERVISORS = 12
+_FIRST_TIMEOUT = _IDLE_DEV_POD = 10
 _TIME_TO_END_ITSELF = 40
 _LASTING = {"sold out": "no-capacity", "creates fail": "create-fails"}
 _processes = multiprocessing.get_context("forkserver")
@@ -139,6 +140,9 @@ def play(schedule, s3, safeguard=None, patience=150):
             "results in the bucket": any("result" in bucket.results(each) for each in game.run_ids),
             "results home instead": "They come home instead" in log,
             "files written with exec": sum(what == "exec" for what, _ in game.diary),
+            "dev pods worked in": schedule.dev and game.has_finished,
+            "jobs that outlasted their first limit": len(game.finished_jobs) * schedule.extends,
+            "waiting pods to extend": schedule.rival == "extend",
             "batches": bool(schedule.jobs),
             "their jobs that finished": len(game.finished_jobs) * bool(schedule.jobs),
             "batches that spent their budget": bool(schedule.budget),
@@ -176,7 +180,7 @@ class _Game:
         self.setting = (folder, env, safeguard)
         self.midway, self.afterwards = list(schedule.midway), schedule.afterwards
         self.met, self.kills, self.process, self.left_alone = set(), 0, None, None
-        self.disk_was_full, self.execs = False, {}
+        self.disk_was_full, self.execs, self.not_before = False, {}, {}
         self.jobs = [str(number) for number in range(1, schedule.jobs + 1)] or ["0"]
         self.run_ids = [launcher.RUN_ID + f"-{job}" * (job != "0") for job in self.jobs]
 
@@ -233,9 +237,11 @@ class _Game:
         if schedule.unheard and schedule.afterwards:
             (self.folder / launcher.DEAF).touch()
         own = (*["--keep", "2s"] * schedule.keeps, *self.bucket.options, *self._of_a_batch())
-        self._run(launcher.plan, self._arguments("job.py", *own))
+        user = self._plan(own)
         rival = self._start_the_rival()
         complaints = self._supervise()
+        if user:
+            user.kill()
         if rival:
             rival.join(max(self.deadline - time.monotonic(), 0))
             rival.kill()
@@ -260,6 +266,19 @@ class _Game:
         complaints += self._judge_reuse() + self._judge_budget()
         complaints += dict.fromkeys(each for job in self.jobs for each in self._judge_job(job))
         return complaints + self._judge_checkpoint() + self._judge_secrecy()
+
+    def _plan(self, options):
+        """Store the run. For a dev pod, return the process of its user."""
+        if not self.schedule.dev:
+            limit = ["--timeout", f"{_FIRST_TIMEOUT}s"] * self.schedule.extends
+            self._run(launcher.plan, self._arguments("job.py", *options, *limit))
+            return None
+        write({"project/edited.txt": "not sent yet"}, self.folder)
+        limit = ["--idle-timeout", f"{_IDLE_DEV_POD}s"]
+        self._run(launcher.plan_a_dev_pod, self._arguments(*options, *limit))
+        user = _processes.Process(target=launcher.work_in_each_dev_pod, args=self.setting)
+        user.start()
+        return user
 
     def _of_a_batch(self):
         schedule = self.schedule
@@ -290,6 +309,7 @@ class _Game:
             self._wait(until - schedule.deadline_in - time.time())
         function, argument = {
             "another run": (launcher.run_another, launcher.RIVAL),
+            "extend": (launcher.extend, launcher.KEEPER),
             "its keeper": (launcher.end_the_keepers_pod, False),
         }.get(schedule.rival, (None, None))
         rival = function and _processes.Process(target=function, args=(*self.setting, argument))
@@ -464,14 +484,21 @@ class _Game:
         for go, process in self.execs.items():
             if self.schedule.awaits_a_copy and not early.exists():
                 continue
+            if time.monotonic() < self.not_before.get(go, 0):
+                continue
             if process is None or process.exitcode is not None:
                 go.touch()
 
     def _let_go(self, pod_id, job, *, after_an_exec):
         arguments = (*self.setting, self.run_ids[self.jobs.index(job)], job)
         process = _processes.Process(target=launcher.write_with_exec, args=arguments)
-        self.execs[self.folder / f"go-{pod_id}-{job}"] = process if after_an_exec else None
-        if after_an_exec:
+        go = self.folder / f"go-{pod_id}-{job}"
+        if self.schedule.extends:
+            self.not_before[go] = time.monotonic() + _FIRST_TIMEOUT + 1
+            arguments = (*self.setting, launcher.RUN_ID)
+            process = _processes.Process(target=launcher.extend, args=arguments)
+        self.execs[go] = process if after_an_exec or self.schedule.extends else None
+        if self.execs[go]:
             process.start()
 
     def _state(self):
@@ -501,6 +528,7 @@ class _Game:
         events = [what for what, whose, _ in self.entries if what in kinds and whose == job]
         if "finished" not in events:
             could_have = self.schedule.must_finish and not self._was_refused_its_input(run_id)
+            could_have = could_have and not self._came_too_late(run_id, events.count("started"))
             return ["the job could have finished, but did not"] * could_have
         complaints = []
         if events[-1] != "finished" or events.count("finished") > 1:
@@ -535,6 +563,18 @@ class _Game:
         }
         names = (expected.keys() | files.keys()) - (optional - files.keys())
         return sorted(name for name in names if files.get(name) != expected.get(name))
+
+    def _came_too_late(self, run_id, starts):
+        """Whether a pod met its limit before the user, or the user's new limit, had reached it."""
+        rows = self._query("SELECT document FROM run_records")
+        runs = {run["id"]: run for run in (json.loads(document) for (document,) in rows)}
+        if not (run := runs.get(run_id)):
+            return False
+        outcome = run["conclusion"] and run["conclusion"]["outcome"]
+        if self.schedule.dev:
+            opened = sum(each["job"]["kind"] != "not-started" for each in run["attempts"])
+            return outcome == "idle" and starts < opened
+        return self.schedule.extends and outcome == "timeout" and not run["limits_in_the_pod"]
 
     def _was_refused_its_input(self, run_id):
         if not (self.schedule.cuts_off_later_jobs and self.has_finished):

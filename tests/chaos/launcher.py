@@ -6,16 +6,20 @@ import os
 import signal
 import sys
 import threading
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
+from podguard.cli.dev import dev as dev_command
+from podguard.cli.request_options import given_in
 from podguard.job.buckets import proof as _proving  # noqa: F401
 from podguard.model import run_files
+from podguard.model.plan import NewLimits
 from podguard.model.store import Store
 from podguard.pods.pod import Accounts
 from podguard.providers.runpod import provider as _runpod  # noqa: F401  # loaded before the forks
 from podguard.providers.vast import provider as _vast  # noqa: F401
-from podguard.service import launch, watchers
+from podguard.service import dev, extension, launch, watchers
 from podguard.service.runs import command_in
 from podguard.service.sweep import sweep
 from podguard.supervisor import emergency, kept_pods, loop, ownership
@@ -45,6 +49,40 @@ def plan(folder, env, safeguard, arguments, run_id=RUN_ID):
     _enter(folder, env, safeguard)
     store = Store()
     launch.commit(quote_for(arguments, store), store, run_id)
+
+
+def plan_a_dev_pod(folder, env, safeguard, arguments):
+    _enter(folder, env, safeguard)
+    asked = dev.settings_for(given_in(dev_command.make_context("dev", arguments)))
+    launch.commit(launch.quote_for(asked.request, Store()), Store(), RUN_ID)
+
+
+def work_in_each_dev_pod(folder, env, safeguard):
+    """Be a user who sends a change, starts the job, and leaves."""
+    _enter(folder, env, safeguard)
+    options = "stdout=s.DEVNULL, stderr=s.DEVNULL, start_new_session=True"
+    start = f"import subprocess as s; s.Popen(['python', 'job.py'], {options})"
+    (folder / "project/edited.txt").write_text("new")
+    used = set()
+    while True:
+        time.sleep(0.1)
+        with contextlib.suppress(PodguardError, OSError):
+            run = Store().find(RUN_ID)
+            if len(run.attempts) not in used and dev.is_open(run):
+                dev.send_changes(run, lambda *_: None)
+                used.add(len(run.attempts))
+                command_in(run, ["python", "-c", start]).start(interactive=False, terminal=None)
+
+
+def extend(folder, env, safeguard, run_id):
+    """Be `podguard extend`, but leave the starting of supervisors to the schedule."""
+    _enter(folder, env, safeguard)
+    with contextlib.suppress(PodguardError):
+        store = Store()
+        if run_id == KEEPER:
+            extension.extend(store, store.find(KEEPER), NewLimits(keep=3))
+        else:
+            extension.request(store, store.find_run_or_batch(run_id), NewLimits(timeout=3600))
 
 
 def run_another(folder, env, safeguard, run_id):

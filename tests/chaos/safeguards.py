@@ -132,6 +132,7 @@ SAFEGUARDS = {
         Schedule(hangs=True, idle_timeout=True),
         "never ended",
     ),
+    "a pod learns its new limits": (_always(True), Schedule(extends=True), "did not"),
     "another provider is asked": (
         lambda original: lambda run: [e for e in original(run) if e == run.plan.endpoint],
         Schedule(across=True, trouble="broke"),
@@ -143,7 +144,7 @@ SAFEGUARDS = {
         "after its deadline",
     ),
     "the pod mirrors the project": (
-        lambda _: lambda snapshot, project, progress: sync(snapshot.entries(), project, progress),
+        lambda _: sync,
         Schedule(finds_a_kept_pod=True),
         "stale",
     ),

@@ -76,7 +76,7 @@ class Schedule:
     """Whether the run keeps its pod for a moment, and nobody takes it."""
     finds_a_kept_pod: bool = False
     rival: str = ""
-    """Who else reaches for that pod: `another run`, or `its keeper` at the deadline."""
+    """Who else reaches for that pod: `another run`, `extend`, or `its keeper` at the deadline."""
     deadline_in: float | None = None
     """The seconds from the run's start to that pod's deadline, if it is near."""
     to_a_bucket: bool = False
@@ -95,6 +95,10 @@ class Schedule:
     """Whether the job goes on only once its early files are at home."""
     budget: float = 0
     """A batch's, if it is meant to be spent: each job then goes on for ever after its result."""
+    dev: bool = False
+    """Whether it is a dev pod, whose user sends a change and leaves the job running there."""
+    extends: bool = False
+    """Whether the job outlasts its first --timeout, which the user raises once it has started."""
 
     @property
     def must_finish(self):
@@ -162,11 +166,22 @@ def draw(seed):
     schedule = _with_a_bucket(_with_kept_pods(schedule, chance), chance)
     execs = random.Random(-seed).random() < 0.45 and not schedule.idle_timeout  # the job waits
     schedule = replace(schedule, execs=execs)
-    return (
-        _as_a_batch(schedule, seed // _EVERY_BATCH, chance)
-        if seed % _EVERY_BATCH == 3
-        else schedule
-    )
+    if seed % _EVERY_BATCH == 3:
+        schedule = _as_a_batch(schedule, seed // _EVERY_BATCH, chance)
+    return _with_dev_and_extend(schedule, random.Random(f"daily loop {seed}"))
+
+
+def _with_dev_and_extend(schedule, chance):
+    is_dev, extends, is_a_rival = (chance.random() < share for share in (0.2, 0.2, 0.6))
+    if schedule.finds_a_kept_pod and is_a_rival and not schedule.rival:
+        schedule = replace(schedule, rival="extend")
+    plain = replace(schedule, hangs=False, idle_timeout=False, checkpoint=False, execs=False)
+    if is_dev and not schedule.jobs:
+        return replace(plain, dev=True, failure="", afterwards="")
+    if extends and not schedule.budget:
+        is_unwatched = "launcher-dies" in schedule.midway  # so the job may never finish
+        return replace(plain, extends=True, afterwards="" if is_unwatched else plain.afterwards)
+    return schedule
 
 
 def _as_a_batch(schedule, number, chance):

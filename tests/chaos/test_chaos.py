@@ -25,6 +25,12 @@ def test_an_outbid_job_moves_on_although_its_log_cannot_be_read(monkeypatch, s3)
     assert (complaints, figures["pods"]) == ([], 2)
 
 
+@pytest.mark.parametrize("midway", [(), ("pod-lost",), ("launcher-dies",)])
+def test_the_work_in_a_dev_pod_comes_home(midway, s3):
+    complaints, figures = play(Schedule(dev=True, midway=midway, stays_away=True), s3)
+    assert (complaints, figures["dev pods worked in"]) == ([], True)
+
+
 def test_a_store_that_fails_at_the_end_of_each_long_step_is_not_tried_for_ever(s3):
     unanswered = (Fault("create-fails"),)
     schedule = Schedule(faults=unanswered, disk_full_at=4, takes_reserve=True)

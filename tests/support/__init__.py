@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 GUARD = ROOT / "tests" / "support" / "guard"
 CARD = ROOT / "launcher" / "podguard" / "providers/sim/card"
+_RECORD = re.compile(r"\.podguard/(report\.json|changes\.patch|attempt-\d+/output\.log)")
 
 
 def cases(name):
@@ -50,6 +51,12 @@ def write(files, root="."):
         path = Path(root, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def results_in(folder):
+    """Return the paths of a run's results by their names, without podguard's record of it."""
+    files = {str(path.relative_to(folder)): path for path in Path(folder).rglob("*")}
+    return {n: path for n, path in files.items() if path.is_file() and not _RECORD.fullmatch(n)}
 
 
 def is_alive(pid):

@@ -1,13 +1,12 @@
 """Jobs drawn from a seed that do things to files, and the judge: the same job run directly."""
 
 import json
-import os
 import random
 import shutil
 import sys
 from pathlib import Path
 
-from . import run, write
+from . import results_in, run, write
 
 NAMES = ("a", "data", "cache", ".cache", "model.pt", "x.zip", ".git", "é ;*", "A", "log.txt")
 PROJECT = {"a": "of the project", "data/model.pt": "of the project too"}
@@ -188,8 +187,5 @@ class Direct:
 
 
 def at_home(run_id):
-    files = (path for path in Path("outputs", run_id).rglob("*") if path.is_file())
-    return {
-        os.path.relpath(path, f"outputs/{run_id}"): (path.read_bytes(), path.stat().st_mtime_ns)
-        for path in files
-    }
+    files = results_in(Path("outputs", run_id))
+    return {name: (path.read_bytes(), path.stat().st_mtime_ns) for name, path in files.items()}

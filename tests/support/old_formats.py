@@ -22,6 +22,8 @@ def in_version_4(work):
         document.get("attempts", ()), getattr(work, "attempts", ()), strict=True
     ):
         old["lease"] |= {"starts_left": old.pop("starts_left"), "meter": _meter(attempt)}
+        since = old.pop("open_since")
+        old["keep_until"] = since and since + request["keep_on_failure"]
         for name in (name for name in ("first_gate", "gate") if old[name]):
             old[name] = getattr(attempt, name).to_json()
     return document | {"spec": spec}

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from podguard.supervisor.loop import supervise
 from podguard.supervisor.reports import report_of
 from podguard.system.clock import Clock, Timeouts
 
-from . import CARD, eventually, run, write
+from . import CARD, eventually, results_in, run, write
 from .plans import quote_for
 from .warm import server as warm
 
@@ -30,8 +29,6 @@ PODGUARD = (sys.executable, "-P", "-m", "podguard")
 A40, BLACKWELL, RTX_4090 = "NVIDIA A40", "NVIDIA RTX PRO 4000 Blackwell", "NVIDIA GeForce RTX 4090"
 V100, RTX_5090 = "Tesla V100-SXM2-16GB", "NVIDIA GeForce RTX 5090"
 SLEEPS = "import time; open('partial', 'w').write('x'); print('ready'); time.sleep(600)"
-RECORD = re.compile(r"\.podguard/(report\.json|changes\.patch|attempt-\d+/output\.log)")
-"""What podguard puts among a run's results."""
 TIMEOUTS = dataclasses.replace(Timeouts().scaled(0.1), start_again=5, log=1)
 # Without a torch the gate runs a PTX kernel, and a whole run takes a second or two.
 QUICK = {
@@ -144,9 +141,8 @@ def wait_for(path):
 
 
 def results():
-    files = (path for path in Path("outputs").glob("*/**/*") if path.is_file())
-    own = (path for path in files if not RECORD.fullmatch("/".join(path.parts[2:])))
-    return {"/".join(path.parts[2:]): path.read_bytes() for path in own}
+    files = (each for folder in Path("outputs").glob("*") for each in results_in(folder).items())
+    return {name: path.read_bytes() for name, path in files}
 
 
 def supervisor_of(run_id):

@@ -91,6 +91,9 @@ def converted(work: Document, version: int = 4) -> Document:
     is_kept = any(attempt["lease"]["state"] == "kept" for attempt in work.get("attempts", ()))
     if "attempts" in work:
         work["attempts"] = [_from_version_4(each, work["id"]) for each in work["attempts"]]
+    for attempt in work.get("attempts", ()):
+        until = attempt.pop("keep_until")
+        attempt["open_since"] = until and until - work["plan"]["request"]["keep_on_failure"]
     release = "b1f3a66" if version == 1 else "af05d1d"
     return work | {"release": release if work["state"] != "ended" or is_kept else None}
 
@@ -145,7 +148,6 @@ def _from_version_4(attempt: Document, run_id: str) -> Document:
         "lease": lease,
         "starts_left": own["starts_left"],
         "taken_from": own.get("taken_from"),
-        "open_since": attempt.get("keep_until"),  # only whether there is one still matters
         **{name: _report(attempt[name]) for name in ("first_gate", "gate") if attempt[name]},
     }
 

@@ -10,7 +10,7 @@ from podguard_entrypoint.protocol import calls
 
 from ..system.trace import passing_over
 from .channel import AgentError, PodGoneError, RetryingChannel
-from .tunnel import FAILURES, Tunnel
+from .tunnel import FAILURES, RemoteSocket
 
 
 class Forwarder(socketserver.ThreadingTCPServer):
@@ -35,7 +35,7 @@ class _Connection(socketserver.BaseRequestHandler):
     request: socket.socket
 
     def handle(self) -> None:
-        channel, tunnel = self.server.channel, Tunnel(self.server.channel)
+        channel, tunnel = self.server.channel, RemoteSocket(self.server.channel)
         try:
             channel.call(calls.TunnelOpen(tunnel.name, self.server.remote))
         except (AgentError, PodGoneError):

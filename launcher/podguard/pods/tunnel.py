@@ -21,7 +21,7 @@ _FEWEST_READS, _MOST_AT_ONCE = 2, 24
 _A_BURST = 0.05
 
 
-class Tunnel:
+class RemoteSocket:
     """The caller opens it, with a call that has its name."""
 
     def __init__(self, channel: RetryingChannel) -> None:

@@ -15,7 +15,7 @@ from podguard_entrypoint.protocol.messages import SshHost
 from ..model.run import Run
 from ..model.store import Store
 from ..pods.channel import AgentError, PodGoneError
-from ..pods.tunnel import Tunnel
+from ..pods.tunnel import RemoteSocket
 from ..supervisor import orders
 from ..system import home, locks, processes
 from .runs import agent_of, refuse_the_account_key
@@ -78,7 +78,7 @@ def editor_link(run: Run, host: SshHost) -> str:
     return f"vscode://vscode-remote/ssh-remote+{user}{run.id}{SUFFIX}{quote(host.folder)}"
 
 
-def connect(store: Store, login: str, on_wait: Callable[[], None]) -> Tunnel:
+def connect(store: Store, login: str, on_wait: Callable[[], None]) -> RemoteSocket:
     """Open a connection for `USER@RUN.podguard`, and tell ssh which host key to expect."""
     user, _, name = login.rpartition("@")
     run = store.find(name.removesuffix(SUFFIX), for_its_pod=True)
@@ -87,7 +87,7 @@ def connect(store: Store, login: str, on_wait: Callable[[], None]) -> Tunnel:
         raise UsageError(f"the user of this pod is {host.user}; connect to {host.user}@{name}")
     _pin(store, name.lower(), run.attempts[-1].lease.name, str(host.key))
     channel = agent_of(run, to_write=True)
-    tunnel = Tunnel(channel)
+    tunnel = RemoteSocket(channel)
     try:
         channel.call(calls.SshOpen(tunnel.name, orders.job_of(run, run.attempts[-1])))
     except AgentError as error:

@@ -10,7 +10,7 @@ import pytest
 
 from podguard.model.store import Store
 from podguard.providers.sim.scenario import Fault, GpuSpec, ImageSpec, Volume
-from tests.support import eventually, parts, write
+from tests.support import eventually, parts, results_in, write
 from tests.support.plans import dry_run, quote_for
 from tests.support.rentals import (
     A40,
@@ -36,7 +36,7 @@ print(json.dumps({str(path): path.read_text() for path in files}))
 
 def results_of(done):
     folder = Path("outputs", done.report["id"])
-    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
+    return {name: path.read_text() for name, path in results_in(folder).items()}
 
 
 def kept(source="", *options):

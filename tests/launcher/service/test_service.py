@@ -26,7 +26,8 @@ def test_a_request_has_the_options_and_defaults_of_the_command_line():
     parsed = run.make_context("run", [])
     assert settings_in(parsed).request == Request()
     not_options = {field.name for field in fields(Request)} - parsed.params.keys()
-    assert not_options == {"arguments", "folder", "schedule", "settings_files"}
+    worked_out = {"folder", "schedule", "settings_files", "saved_job", "is_dev", "retries"}
+    assert not_options == {"arguments", *worked_out}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from podguard.model.store import Store
 from podguard.pods import start_command
 from podguard.providers.sim.scenario import ImageSpec, Volume
-from tests.support import eventually, write
+from tests.support import eventually, results_in, write
 from tests.support.agents import changed_agent
 from tests.support.disks import memory_stick
 from tests.support.rentals import (
@@ -48,7 +48,7 @@ def shell(script, *options):
 
 def results_of(run=None):
     folder = (run or Store().all()[-1]).results_folder
-    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
+    return {name: path.read_text() for name, path in results_in(folder).items()}
 
 
 def moved(simulator, script, *options, fault="pod-lost", when=lambda _: True):
