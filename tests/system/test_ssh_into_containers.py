@@ -61,7 +61,8 @@ def engine(repository, tmp_path_factory):
         import_image(client, "debian", archive.read_bytes())
         archive.unlink()
         for tag, text in recipes.items():
-            client.images.build(fileobj=io.BytesIO(text.encode()), tag=tag, network_mode="host")
+            recipe = io.BytesIO(text.encode())
+            client.images.build(fileobj=recipe, tag=tag, network_mode="host", rm=True)
         yield client
 
 

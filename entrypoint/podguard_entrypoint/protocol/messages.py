@@ -15,7 +15,7 @@ from .buckets import Transfer
 from .wire import checksum
 
 MAX_WAIT = 15.0
-TUNNEL_PIECE = 1 << 17
+TUNNEL_PIECE = 1 << 16
 GRACE = 30.0
 """The seconds that a job has to end, once it is told to."""
 

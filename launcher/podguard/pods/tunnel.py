@@ -16,7 +16,7 @@ from ..system.trace import passing_over
 from .channel import AgentError, PodGoneError, RetryingChannel
 
 FAILURES = (AgentError, PodGoneError, OSError)
-_FEWEST_READS, _MOST_AT_ONCE = 2, 24
+_FEWEST_READS, _MOST_AT_ONCE = 2, 40
 """With two reads, one waits in the pod while the other brings its answer."""
 _A_BURST = 0.05
 

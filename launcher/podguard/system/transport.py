@@ -85,7 +85,7 @@ def _pool(
     scheme: str, proxy: str | None, fingerprint: str | None, *_authorities: str | None
 ) -> urllib3.PoolManager:
     """Return the connections for these settings. Other authorities need new ones."""
-    options: dict[str, Any] = {"maxsize": 64}
+    options: dict[str, Any] = {"maxsize": 96}
     if fingerprint:
         options.update(cert_reqs="CERT_NONE", assert_fingerprint=fingerprint)
     elif scheme == "https":
