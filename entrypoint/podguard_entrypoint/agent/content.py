@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import shutil
 from typing import Mapping
 
 from .. import storage
@@ -49,6 +50,11 @@ def store(state: AgentState) -> list[str]:
     wanted, have, added = _wanted(state.run_folder), _stored(state), []
     part = os.path.join(state.folder, "stored")
     os.makedirs(_store(state), exist_ok=True)
+    new = sum(
+        entry.size for entry, digest in zip(wanted.entries, wanted.digests) if digest not in have
+    )
+    if new > shutil.disk_usage(state.folder).free / 4:  # the job needs the room more
+        return sorted(set(wanted.digests) - have)
     try:
         for entry, digest in zip(wanted.entries, wanted.digests):
             source = os.path.join(state.job_folder, entry.name)
@@ -56,7 +62,7 @@ def store(state: AgentState) -> list[str]:
                 os.replace(part, os.path.join(_store(state), digest))
                 have.add(digest)
                 added.append(digest)
-    except OSError:  # the volume is full, and the job needs the room more
+    except OSError:  # a volume that is over its quota still reports free space
         for path in (part, *(os.path.join(_store(state), digest) for digest in added)):
             remove_path(path)
         have.difference_update(added)

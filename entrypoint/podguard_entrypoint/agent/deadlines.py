@@ -55,16 +55,20 @@ class _Warnings:
 
     def give(self, now: float) -> None:
         state = self._state
-        if not (state.settings and state.job_started and self._sessions.open):
+        if not (state.settings and self._sessions.open):
             self._given.clear()  # whoever comes next is told too
             return
-        ends = {"budget": state.expires or math.inf}
+        spans = {"budget": (state.job_started or state.since, state.expires or math.inf)}
         if state.phase == AgentPhase.RUNNING and not state.ending:
-            ends["timeout"] = state.since + state.settings.timeout
+            spans["timeout"] = (state.since, state.since + state.settings.timeout)
+        elif state.kept_until:
+            spans["keep"] = (state.since, state.kept_until)
+        elif state.phase == AgentPhase.ENDED and state.exit_code:
+            spans["keep"] = (state.since, state.since + state.settings.keep_on_failure)
         near = {
             (option, end - now <= _LAST_MINUTE): end - now
-            for option, end in ends.items()
-            if 0 < end - now <= warning_time(end - state.job_started) < math.inf
+            for option, (start, end) in spans.items()
+            if 0 < end - now <= warning_time(end - start) < math.inf
         }
         for option, is_last in near.keys() - self._given:
             self._sessions.tell(

@@ -15,7 +15,7 @@ from . import clock
 from .output import Output
 from .sessions import MARK, Sessions
 from .state import AgentState
-from .usage import INTERVAL, Sampler
+from .usage import INTERVAL, Sampler, without_editors
 
 _NO_SESSION = -1
 _STILL_FOR = 2 * INTERVAL
@@ -23,19 +23,23 @@ _STILL_FOR = 2 * INTERVAL
 
 def stay_open(state: AgentState, output: Output, sessions: Sessions) -> None:
     """Return once the pod has an ending, and all that its sessions have started is over."""
-    family = Family(_NO_SESSION, f"{MARK}={sessions.mark}")
-    with contextlib.closing(Sampler(state, output, family, is_job=True)):
+    with contextlib.closing(Sampler(state, output, _family_of(sessions), is_job=True)):
         _wait_for_an_ending(state, sessions)
         _end_processes(state, sessions)
 
 
+def _family_of(sessions: Sessions) -> Family:
+    return Family(_NO_SESSION, f"{MARK}={sessions.mark}")
+
+
 def _wait_for_an_ending(state: AgentState, sessions: Sessions) -> None:
     limit, last_work = state.idle_timeout or math.inf, clock.now()
+    family = _family_of(sessions)
     while not state.ending:
         now = clock.now()
         if sessions.open:
             sessions.note_use()
-        if state.has_own_container or sessions.processes():
+        if state.has_own_container or without_editors(family.members()):
             last_work = max(last_work, now - (state.usage or Usage()).hung_for)
         with state.changed:
             if not state.ending and now - max(last_work, sessions.last_used) >= limit:

@@ -41,7 +41,7 @@ from .output import Output
 from .places import below
 from .sessions import MARK, ExecSession, LateWrites
 from .snapshots import JobFiles, Snapshots
-from .ssh.server import SshConnection, SshServer
+from .ssh.server import SshServer
 from .state import AgentState
 from .tunnels import Tunnel, Tunnels, to_port
 from .workflow import Workflow
@@ -268,9 +268,7 @@ class Handlers:
 
     @answer.register
     def _tunnel_read(self, call: calls.TunnelRead) -> Received:
-        if isinstance(tunnel := self._tunnels[call.tunnel], SshConnection):
-            self._state.note_contact(0, "exec_read")  # it holds the pod as that does
-        return tunnel.read(call.number, call.confirmed)
+        return self._tunnels[call.tunnel].read(call.number, call.confirmed)
 
     @answer.register
     def _tunnel_write(self, call: calls.TunnelWrite) -> Sent:
@@ -330,7 +328,7 @@ class Handlers:
             exit_code=state.exit_code,
             holds_results=state.holds_results,
             has_run_here=baseline.exists(state),
-            sessions=self._sessions.open,
+            sessions=sum(each.is_open for each in list(self._commands.values())),
             output_size=self._output.size,
             clock=clock.now(),
             job_age=_age(state.job_started),

@@ -58,7 +58,12 @@ def hand_over(state: AgentState, output: Output, run: str) -> bool:
         if is_on_offer and state.taken_by != run:
             storage.save(_path(state, "last-baseline"), baseline.load(state))
             baseline.forget(state)
-            remove_path(state.finished_path)
+            for path in (
+                state.finished_path,
+                content.last_results(state),
+                state.tree(CHANGES).root,
+            ):
+                remove_path(path)
             output.clear()
             tell_provider(f"{TAKEN_MARKER} {run}")
             state.begin_again(run)
@@ -97,8 +102,6 @@ def clear(
         altered |= {path for path in of_setup if not any(is_within(path, c) for c in staying)}
         remove_path(_path(state, "written-by-setup"))
     caches.forget_the_hubs_login((state.ready_at or 0) if state.last_setup else 0)
-    remove_path(content.last_results(state))
-    remove_path(state.tree(CHANGES).root)
     for path in sizes if wants_results else ():
         _keep_at_hand(state, path)
     for path in sorted(altered & now.keys(), reverse=True):

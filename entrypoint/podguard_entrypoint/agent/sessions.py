@@ -58,6 +58,12 @@ class Sessions:
 
     def tell(self, text: str) -> None:
         """Write a line to each of their terminals, as `wall` does."""
+        # Reading /proc can block on a process that hangs inside the driver.
+        telling = threading.Thread(target=self._tell, args=(text,), daemon=True)
+        telling.start()
+        telling.join(1)
+
+    def _tell(self, text: str) -> None:
         paths = {path for path, _ in processes.open_files(self.processes())}
         for path in (path for path in paths if path.startswith("/dev/pts/") and path[-1].isdigit()):
             flags = os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK

@@ -205,8 +205,8 @@ class AgentState(Stored):
     def note_contact(self, size: int, verb: str) -> None:
         """Record a request of the launcher's, or our answer to it, of so many bytes."""
         is_past_the_budget = self.expires is not None and clock.now() >= self.expires
-        # A forgotten browser tab is nobody coming for results, and a shell holds only what is paid.
-        if not verb.startswith(("tunnel_", "exec_") if is_past_the_budget else "tunnel_"):
+        # A forgotten tab or editor is nobody coming for results, and `exec` holds what is paid.
+        if not verb.startswith(("tunnel_", "ssh_", *(["exec_"] if is_past_the_budget else []))):
             self.contact = clock.now()
         self.own_traffic += int(size * 1.1) + _BYTES_AROUND_A_MESSAGE
 

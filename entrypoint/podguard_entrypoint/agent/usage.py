@@ -185,9 +185,9 @@ class Sampler:
     def _members(self) -> list[Member]:
         """Return whatever may work for the command, such as a server that setup has started."""
         if not self._state.has_own_container:
-            return _without_editors(self._family.members())
+            return without_editors(self._family.members())
         others = processes.all_but(os.getpid())
-        return _without_editors([each for each in others if not self._is_ours(each)])
+        return without_editors([each for each in others if not self._is_ours(each)])
 
     def _is_ours(self, member: Member) -> bool:
         """Whether a process reads the GPUs or sends results beside the job. It may have ended."""
@@ -204,7 +204,7 @@ class Sampler:
         return gpus if time.monotonic() - at < _STALE_AFTER * self._interval else ()
 
 
-def _without_editors(members: list[Member]) -> list[Member]:
+def without_editors(members: list[Member]) -> list[Member]:
     """An editor's server writes its log for hours after its window was closed."""
     folders = (os.path.expanduser(f"~/{n}/") for n in load("files")["editors_in_the_home_folder"])
     if not (there := tuple(filter(os.path.isdir, folders))):

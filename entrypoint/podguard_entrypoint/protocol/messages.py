@@ -258,7 +258,7 @@ class Status(NamedTuple):
     has_run_here: bool = False
     """Whether the volume has the job's folder from an earlier attempt."""
     sessions: int = 0
-    """Those of `exec` and `ssh` that somebody is waiting for."""
+    """The commands of `exec` that somebody is waiting for."""
     output_size: int = 0
     clock: float = 0
     job_age: float | None = None

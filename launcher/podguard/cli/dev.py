@@ -54,12 +54,14 @@ def dev(context: click.Context, /, as_json: bool, **_: Any) -> int:
     """
     asked, store = service.settings_for(given_in(context)), Store()
     enter = partial(_enter, store, as_json=as_json, detach=as_json or asked.request.detach)
-    if not asked.request.dry_run:
-        ssh.require_a_client()
-        if run := _open_pod(store, asked, as_json=as_json):
-            _send_changes(run, as_json=as_json)
+    while True:
+        with service.alone_in_this_folder():
+            if asked.request.dry_run or not (run := _going_on(store, asked, as_json=as_json)):
+                quote, stored = begin(asked, store, as_json=as_json)
+                break
+        if opened := _once_open(store, run, as_json=as_json):
+            _send_changes(opened, as_json=as_json)
             return enter(run.id)
-    quote, stored = begin(asked, store, as_json=as_json)
     if stored is None:
         return exit_code_of_a_dry_run(quote)
     notes = quote.notes if as_json else ()
@@ -68,19 +70,20 @@ def dev(context: click.Context, /, as_json: bool, **_: Any) -> int:
     )
 
 
-def _open_pod(store: Store, asked: Settings, *, as_json: bool) -> Run | None:
-    """Return the folder's dev run, once it is open. One that is ending is seen to its end."""
+def _going_on(store: Store, asked: Settings, *, as_json: bool) -> Run | None:
+    """Return the folder's dev run. Tell of any whose pod is stopped with work."""
+    ssh.require_a_client()
     for run in service.of_this_folder(store, asked.request.name):
         if run.state is RunState.ACTIVE:
             service.refuse_other_options(run, asked, store)
-            if opened := _once_open(store, run, as_json=as_json):
-                return opened
-        elif run.conclusion:
+            return run
+        if run.conclusion:
             progress.view_for(run, as_json=as_json).note(f"Run {run.id}: {run.conclusion.message}")
     return None
 
 
 def _once_open(store: Store, run: Run, *, as_json: bool) -> Run | None:
+    """Return the run once its pod is open. One that is ending is seen to its end."""
     ownership.OwnerCheck(store, run).ensure()
     if not service.is_open(run):
         view = progress.view_for(run, as_json=as_json)

@@ -23,7 +23,7 @@ from . import options
 from .display import run_list
 from .display.console import print_json, table
 from .display.progress import LastLines, OutputOnly
-from .display.summary import closing_warnings, warnings_of_batch
+from .display.summary import closing_warnings, relative_path, warnings_of_batch
 from .watch import watch
 
 
@@ -158,7 +158,10 @@ def _print_cancelled(run: Run | Batch) -> None:
         kind, warnings = "Batch", warnings_of_batch(run, Store().jobs_of(run.id))
     else:
         kind, warnings = "Run", closing_warnings(run)
-    print(f"{kind} {run.id}: {report['outcome']}. {rest}", *warnings, sep="\n")
+    lines = [f"{kind} {run.id}: {report['outcome']}. {rest}"]
+    if report["results"] and run.state is RunState.ENDED:
+        lines.append(f"Its results are in {relative_path(report['results'])}.")
+    print(*lines, *warnings, sep="\n")
 
 
 def _exit_code_after_cancel(run: Run | Batch) -> int:

@@ -24,10 +24,16 @@ _PIPE_SIZE = 1 << 20
 @click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
 @click.option("--config", is_flag=True, help="Print the block for ~/.ssh/config.")
 @click.option("--stdio", metavar="USER@HOST", hidden=True)
+@click.option("--without-config", is_flag=True, hidden=True)
 @ANY_RUN
 @click.argument("command", nargs=-1, metavar="[-- COMMAND]")
 def ssh(
-    run_id: str | None, command: tuple[str, ...], tty: bool, config: bool, stdio: str | None
+    run_id: str | None,
+    command: tuple[str, ...],
+    tty: bool,
+    config: bool,
+    stdio: str | None,
+    without_config: bool,
 ) -> int:
     """Open a shell in a run's pod, or run COMMAND there, with the job's folder and variables.
 
@@ -36,6 +42,8 @@ def ssh(
     if config:
         print(service.config())
     elif stdio:
+        if not without_config:
+            service.refuse_a_weaker_config(stdio)
         _be_the_proxy(stdio)
     else:
         run = runs.for_its_pod(Store(), run_id)

@@ -174,7 +174,7 @@ def _with_results(
             raise UsageError(
                 f"--from: {holders[0]} holds your account key, which must not enter a pod"
             )
-    return replace(job, warnings=(*job.warnings, *selection.warnings[told:]))
+    return replace(job, warnings=(*job.warnings, *earlier.warnings, *selection.warnings[told:]))
 
 
 def _volume_of(request: Request) -> VolumeContents | None:

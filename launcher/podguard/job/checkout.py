@@ -14,7 +14,7 @@ from podguard_entrypoint import storage
 
 from ..providers import keys
 from ..system.trace import passing_over
-from . import credentials, git
+from . import git
 from .listing import top_of_the_checkout
 from .selection import Selection
 
@@ -38,7 +38,8 @@ def record(selection: Selection, secrets: Iterable[str], folder: Path) -> None:
         changed = git.names(root, "diff", "-z", "--name-only", "--no-renames", "--relative", "HEAD")
         uploaded = {*selection.statuses, *selection.links} - selection.inherited
         others = git.names(root, "ls-files", "-z", "--others", "--exclude-standard")
-        names = sorted({*changed, *uploaded.intersection(others)})
+        deleted = [name for name in changed if not os.path.lexists(root / name)]
+        names = sorted({*changed, *uploaded.intersection(others)}.difference(deleted))
         shown = _fit_for_a_patch(names, selection)
         parts = _patches(root, shown, [name for name in shown if name not in tracked])
         clean = [p for p in parts if not (keys.is_among([p]) or any(s in p for s in secrets))]
@@ -47,6 +48,7 @@ def record(selection: Selection, secrets: Iterable[str], folder: Path) -> None:
             "commit": commit,
             "branch": None if branch == "HEAD" else branch,
             "uncommitted": names[:_MOST_FILES],
+            "deleted": deleted[:_MOST_FILES],  # a patch would have their content
             "patch": PATCH if clean else None,
             "patch_is_whole": shown == names and clean == parts,
         }
@@ -59,12 +61,8 @@ def _fit_for_a_patch(names: Sequence[str], selection: Selection) -> list[str]:
     for name in names:
         size = selection.statuses[name].st_size if name in selection.statuses else 0
         is_sent = name in selection.statuses or name in selection.links
-        if is_sent:
-            is_fit = size <= min(_LARGEST_FILE, room) and name not in selection.named
-        else:  # the patch of a deleted file has its last content
-            looks_secret = any(map(credentials.is_named_like_one, name.split("/")))
-            is_fit = not (looks_secret or os.path.lexists(selection.root / name))
-        if is_fit and len(fitting) < _MOST_FILES:
+        is_small = size <= min(_LARGEST_FILE, room) and len(fitting) < _MOST_FILES
+        if is_sent and is_small and name not in selection.named:
             fitting.append(name)
             room -= size
     return fitting

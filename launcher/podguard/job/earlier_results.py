@@ -11,6 +11,7 @@ from podguard_entrypoint.files.local import walk
 from podguard_entrypoint.files.names import OWN_FOLDER
 from podguard_entrypoint.files.tree import folders_of, is_within
 
+from ..model.outcome import Outcome
 from ..model.run import Run, RunState
 from ..system.text import plain
 from .buckets import urls
@@ -24,6 +25,7 @@ class EarlierResults(NamedTuple):
     place: str
     """A folder here, or a URL."""
     began: float
+    warnings: tuple[str, ...]
 
     @classmethod
     def of(cls, run: Run) -> EarlierResults:
@@ -34,7 +36,10 @@ class EarlierResults(NamedTuple):
             )
         if not (place := run.results):
             raise UsageError(f"--from: run {run.id} has no results in {run.results_folder}")
-        return cls(run.id, place, run.created)
+        outcome = run.conclusion and run.conclusion.outcome
+        is_usual = outcome is Outcome.SUCCEEDED or run.request.is_dev
+        warning = f"Run {run.id} did not succeed ({outcome}), so its results may be incomplete."
+        return cls(run.id, place, run.created, () if is_usual else (warning,))
 
     @property
     def url(self) -> str | None:

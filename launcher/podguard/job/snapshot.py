@@ -67,9 +67,14 @@ class Snapshot:
         shared = self._share(earlier, selection) if earlier else {}
         self._save(selection, shared, {"digests": digests, "inherited": [*selection.inherited]})
 
-    def update(self, selection: Selection, since: float) -> None:
-        """Follow the project. What --from gave stays, unless that file was edited since then."""
+    def update(self, selection: Selection, since: float) -> bool:
+        """Follow the project, unless the snapshot has been removed.
+
+        What --from gave stays, unless that file was edited since then.
+        """
         manifest, statuses = self._load(), selection.statuses
+        if not manifest:
+            return False
         edited = {name for name, status in statuses.items() if status.st_mtime > since}
         inherited = set(manifest["inherited"]) - edited
         staying = {
@@ -78,6 +83,7 @@ class Snapshot:
             if row[0] in inherited or selection.stamps.get(row[0]) == row[_VERSION]
         }
         self._save(selection, staying, {"digests": manifest["digests"], "inherited": [*inherited]})
+        return True
 
     def files(self) -> list[Path]:
         return list(self.folder.glob("project*"))

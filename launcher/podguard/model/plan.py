@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from podguard_entrypoint.files.access import Access
 from podguard_entrypoint.gate.facts import Build, DownloadSource, Needs
@@ -239,6 +241,13 @@ class Plan:
     job: JobOfBatch | None = None
     retried_until: float | None = None
     """A schedule tries again after a failure until then, so that nobody need be told of it."""
+
+    @property
+    def is_of_this_folder(self) -> bool:
+        """Whether it was asked for in the current folder, or one above."""
+        with contextlib.suppress(FileNotFoundError):
+            return Path.cwd().is_relative_to(self.request.folder)
+        return False
 
     @property
     def has_a_timeout(self) -> bool:

@@ -307,10 +307,11 @@ def _run_of(document: Document, leases: list[Document]) -> Run:
 def choose(text: str, found: Sequence[Run | Batch], *, for_its_pod: bool) -> Run | Batch:
     """Pick from those that have this name, or an id that starts so. A name goes first.
 
-    Of several with one name, it is the one that is unfinished, or else the latest, of which
-    `for_its_pod` prefers one that keeps a pod.
+    Of several with one name, those of the current folder's project go first. It is then the one
+    that is unfinished, or else the latest, of which `for_its_pod` prefers one that keeps a pod.
     """
     named = sorted((each for each in found if each.request.name == text), key=lambda e: e.created)
+    named = [each for each in named if each.plan.is_of_this_folder] or named
     keepers = [each for each in named if for_its_pod and isinstance(each, Run) and each.kept]
     unfinished = [each for each in named if each.state is not RunState.ENDED]
     whole = [each for each in found if "-" in text or not each.plan.job] if text else []

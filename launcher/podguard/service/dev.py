@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +25,7 @@ from ..model.run import Run, RunState
 from ..model.store import Store
 from ..pods.channel import AgentError, Channel, PodGoneError, UnreachableError
 from ..pods.pod_tree import PodTree
-from ..system import locks
+from ..system import home, locks
 from ..system.trace import passing_over
 from . import settings
 from .runs import agent_of
@@ -53,10 +56,16 @@ def settings_for(given: Mapping[str, Any]) -> Settings:
 
 
 def of_this_folder(store: Store, name: str | None) -> list[Run]:
-    """Return its unfinished dev runs, the latest first."""
+    """Return its unfinished dev runs and those of folders above, the nearest and latest first."""
     runs = (run for run in reversed(store.unfinished()) if run.request.is_dev)
-    here = (run for run in runs if run.plan.project == str(Path.cwd().resolve()))
-    return [run for run in here if name in (None, run.request.name)]
+    here = (run for run in runs if run.plan.is_of_this_folder and name in (None, run.request.name))
+    return sorted(here, key=lambda run: -len(run.request.folder.parts))
+
+
+def alone_in_this_folder() -> AbstractContextManager[None]:
+    """Keep another `dev` from looking for a pod until ours is stored."""
+    name = hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:16]
+    return locks.held(home.folder("dev") / f"{name}.lock")
 
 
 def refuse_other_options(run: Run, asked: Settings, store: Store) -> None:
@@ -93,7 +102,10 @@ def send_changes(run: Run, progress: Progress) -> Changes:
     request = run.request.with_commands(lambda text: secrets.revealed(text, task.secrets))
     with locks.held(run.folder / "changes.lock"):
         job = assemble(replace(request, env=env), lambda _: snapshot.stamps())
-        snapshot.update(job.selection, since=run.created)
+        if not snapshot.update(job.selection, since=run.created):
+            raise PodGoneError(
+                f"the pod of run {run.id} has just ended; `podguard dev` rents another"
+            )
         checkout.record(job.selection, job.task.secrets.values(), run.folder)
         entries, channel = snapshot.entries(), agent_of(run)
         try:
@@ -107,4 +119,5 @@ def send_changes(run: Run, progress: Progress) -> Changes:
             raise PodGoneError(f"the changes cannot be sent: {error}") from None
     sent = [e.name for e in new if (e.is_file or e.link) and e.name not in conflicts]
     for_setup = [name for name in sent if job.setup_command and fingerprints.is_for_builds(name)]
-    return Changes(sent, [n for n in removed if n not in conflicts], sorted(conflicts), for_setup)
+    gone = [name for name in removed if name not in conflicts and have[name].version != "folder"]
+    return Changes(sent, gone, sorted(conflicts), for_setup)

@@ -16,6 +16,7 @@ from ..model.run import Run, RunState, for_ending
 from ..model.store import Store
 from ..pods.channel import PodGoneError, RetryingChannel
 from ..supervisor import ownership
+from ..supervisor.permissions import may_run_again
 from ..system.units import dollars
 from . import earlier_releases
 
@@ -30,6 +31,8 @@ def extend(store: Store, work: Run | Batch, limits: NewLimits) -> None:
         _for_a_kept_pod(store, work, limits)
     else:
         _await_the_pods(store, work, request(store, work, limits))
+        if isinstance(work, Run) and limits.keep and _has_ended_meanwhile(store, work):
+            _for_a_kept_pod(store, work, limits)
 
 
 def request(store: Store, work: Run | Batch, limits: NewLimits) -> int:
@@ -78,6 +81,19 @@ def _await_the_pods(store: Store, work: Run | Batch, number: int) -> None:
     for run in runs if isinstance(work, Run) else ():
         if run.last_attempt and run.last_attempt.reason in (Reason.TIMEOUT, Reason.BUDGET):
             raise UsageError(f"it is too late: --{run.last_attempt.reason} has ended run {run.id}")
+
+
+def _has_ended_meanwhile(store: Store, run: Run) -> bool:
+    """A run that is letting go of its pod takes no --keep any more, so wait for its end."""
+    owner = ownership.OwnerCheck(store, run)
+    while (run := store.find(run.id)).state is RunState.ACTIVE:
+        last = run.last_attempt
+        is_final = last and last.reason and not may_run_again(last, run.plan)
+        if not (last and is_final) or last.phase in (Stage.COLLECTING, *_TOLD_BY_THE_SUPERVISOR):
+            return False
+        owner.ensure()
+        time.sleep(0.1)
+    return True
 
 
 def _for_a_kept_pod(store: Store, work: Run | Batch, limits: NewLimits) -> None:

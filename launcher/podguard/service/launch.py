@@ -24,10 +24,13 @@ from ..model.store import Store
 from ..planning import kept_pods
 from ..planning.quote import Quote, make_quote
 from ..pods import start_command
+from ..pods.pod import Accounts, UnconfirmedError
 from ..supervisor import checkpoints, ownership
 from ..supervisor.decisions import for_error
+from ..supervisor.kept_pods import collect as collect_from_a_kept_pod
 from ..supervisor.reports import post_report, write_report
 from ..system import home, room, trace
+from ..system.clock import Clock, Timeouts
 from ..system.trace import passing_over
 
 
@@ -42,7 +45,7 @@ def quote_for(request: Request, store: Store) -> Quote:
         check_name(request.name)
     if request.on_demand_after and not request.spot:
         raise UsageError("--on-demand-after goes with --spot")
-    earlier = None if request.from_ is None else EarlierResults.of(store.find(request.from_))
+    earlier = None if request.from_ is None else _earlier_results(request, request.from_, store)
     request = replace(request, from_=earlier and earlier.run)
     in_a_bucket = _checkpoint_in_a_bucket(request, store)
     job = assemble(request, checked_in, in_a_bucket, earlier)
@@ -51,6 +54,22 @@ def quote_for(request: Request, store: Store) -> Quote:
     if in_a_bucket and not (request.schedule or has_checkpoint):
         raise UsageError(f"run {request.resume} has no whole checkpoint in {in_a_bucket}")
     return make_quote(request, job, store)
+
+
+def _earlier_results(request: Request, name: str, store: Store) -> EarlierResults:
+    """What was written in the run's kept pod since its job ended is among them."""
+    try:
+        run = store.find(name)
+        if run.request.name == name and not run.plan.is_of_this_folder:
+            raise UsageError(
+                f"this project has no run {name!r}; for that of {run.request.folder}, give its id, "
+                f"{run.id}"
+            )
+        if not (request.dry_run or run.release):
+            collect_from_a_kept_pod(store, run.id, Accounts(Clock(), Timeouts()))
+    except (UsageError, UnconfirmedError) as error:
+        raise UsageError(f"--from: {error}") from None
+    return EarlierResults.of(store.find(run.id))
 
 
 def _checkpoint_in_a_bucket(request: Request, store: Store) -> str | None:

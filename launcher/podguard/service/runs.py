@@ -13,6 +13,7 @@ from podguard_entrypoint.errors import UsageError
 from ..model.attempt import Stage
 from ..model.batch import Batch
 from ..model.lease import LeaseState
+from ..model.outcome import Outcome
 from ..model.run import Run, RunState
 from ..model.store import Store
 from ..pods.channel import RetryingChannel
@@ -93,7 +94,8 @@ def status_of(store: Store, run: Run) -> str:
         idle = durations.show(run.kept.idle_seconds(time.time()))
         return f"{run.conclusion.outcome}; kept, idle for {idle}"
     if run.state is not RunState.ACTIVE and run.conclusion:
-        return run.conclusion.outcome
+        is_usual = run.request.is_dev and run.conclusion.outcome is Outcome.IDLE
+        return "ended when idle" if is_usual else run.conclusion.outcome
     if not ownership.has_owner(run.id):
         return "unwatched"
     return store.status(run.id)[1].partition(":")[0].lower() or "starting"

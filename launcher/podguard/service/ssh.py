@@ -43,7 +43,21 @@ def settings() -> dict[str, str]:
 
 def config() -> str:
     _public_key()  # which ssh reads before it starts the ProxyCommand
-    return "\n".join([f"Host *{SUFFIX}", *(f"  {key} {text}" for key, text in settings().items())])
+    options = (f"  {key} {text}" for key, text in settings().items())
+    advice = "# Put this at the top of ~/.ssh/config, since the first value of an option wins."
+    return "\n".join([advice, f"Host *{SUFFIX}", *options, "Host *"])
+
+
+def refuse_a_weaker_config(login: str) -> None:
+    """Refuse if the user's configuration has our block, and overrules what makes it safe."""
+    done = subprocess.run([_program("ssh"), "-G", "--", login], capture_output=True, text=True)
+    found = dict(line.partition(" ")[::2] for line in done.stdout.splitlines())
+    safe = {"ForwardAgent": ("no",), "StrictHostKeyChecking": ("true", "ask")}
+    for option in safe if " ssh --stdio " in found.get("proxycommand", "") else ():
+        if found.get(option.lower()) not in safe[option]:
+            raise UsageError(
+                f"~/.ssh/config sets {option} for this host too; move podguard's block to its top"
+            )
 
 
 def prepare(run: Run, on_wait: Callable[[], None]) -> SshHost:
@@ -65,6 +79,7 @@ def command_for(run: Run, host: SshHost, command: Sequence[str], *, terminal: bo
     """Return the command line of `ssh`. As with `exec`, each word of a command stays one."""
     refuse_the_account_key(command)
     chosen = settings() | {"User": host.user}
+    chosen["ProxyCommand"] += " --without-config"
     options = [f"-o{key}={text}" for key, text in chosen.items()]
     remote = [command[0] if len(command) == 1 else shlex.join(command)] if command else []
     options += ["-t"] if terminal else []

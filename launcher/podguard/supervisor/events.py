@@ -79,6 +79,11 @@ class AgentFailed:
 
 
 @dataclass(frozen=True)
+class UploadFailed:
+    message: str
+
+
+@dataclass(frozen=True)
 class SupervisorFailed:
     message: str
 
@@ -299,6 +304,7 @@ FaultEvent = (
     | HostIsPoor
     | Rejected
     | AgentFailed
+    | UploadFailed
     | SupervisorFailed
     | LimitReached
     | PodGone

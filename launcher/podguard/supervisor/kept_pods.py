@@ -49,6 +49,20 @@ def enter(store: Store, run_id: str) -> Run:
             return run
 
 
+def collect(store: Store, run_id: str, accounts: Accounts) -> None:
+    """Fetch what was written in a run's pod while that waits. Raises UnconfirmedError."""
+
+    def is_due(run: Run) -> bool:
+        is_entered = run.kept is not None and run.kept.lease.was_entered
+        return is_entered and _obstacle(run, accounts.clock.now()) is None
+
+    if is_due(store.find(run_id)):
+        with _owning(store, run_id, accounts):
+            run = store.find(run_id)
+            if is_due(run) and _look_at(accounts.pod(run.attempts[-1].lease, NoStore())):
+                _collect_late_writes(RunContext(run, store, accounts))
+
+
 def is_in_use(run: Run, accounts: Accounts) -> bool:
     """Whether an open command of `exec` holds a kept pod, as it may within the budget."""
     if not (run.kept and run.kept.lease.was_entered):
@@ -91,18 +105,12 @@ def delete_when_unused(store: Store, run_id: str, accounts: Accounts) -> None:
 
 def _take_from(context: RunContext, keeper_id: str) -> str | None:
     """Take the pod, or return why it cannot be had."""
-    store, accounts, run = context.store, context.accounts, context.run
+    store, run = context.store, context.run
+    try:
+        collect(store, keeper_id, context.accounts)
+    except UnconfirmedError as problem:
+        return str(problem)
     keeper = store.find(keeper_id)
-    if _obstacle(keeper, context.clock.now()) is None and keeper.attempts[-1].lease.was_entered:
-        try:
-            with _owning(store, keeper_id, accounts):
-                keeper = store.find(keeper_id)
-                pod = accounts.pod(keeper.attempts[-1].lease, NoStore())
-                if _obstacle(keeper, context.clock.now()) is None and _look_at(pod):
-                    _collect_late_writes(RunContext(keeper, store, accounts))
-        except UnconfirmedError as problem:
-            return str(problem)
-        keeper = store.find(keeper_id)
     if why_not := _obstacle(keeper, context.clock.now()):
         return why_not
     last = keeper.attempts[-1]

@@ -108,6 +108,8 @@ class _Rules:
                 )
             case events.AgentFailed(failure):
                 return self._agent_failed(failure)
+            case events.UploadFailed(message):
+                return self._end(Reason.SETUP_FAILED, message, blame="config")
             case events.SupervisorFailed(message):
                 return self._with(starts_left=0)._end(Reason.DEFECT, message)
             case events.LimitReached(reason, is_unkillable):

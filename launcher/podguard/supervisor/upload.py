@@ -20,6 +20,10 @@ from ..system.trace import passing_over
 from .context import AttemptContext
 
 
+class SourceChangedError(Exception):
+    """A file that is read in its place is no longer as it was planned."""
+
+
 def project(context: AttemptContext, progress: Progress) -> None:
     """`progress` is told only of what travels."""
     run, channel, snapshot = context.run, context.channel(), Snapshot(context.run.folder)
@@ -47,7 +51,7 @@ def _mirror(entries: Sequence[Entry], tree: PodTree, progress: Progress) -> None
     if changed := sync(entries, tree, progress, prune=True):
         entry = next(entry for entry in entries if entry.name in changed)
         if entry.expected:
-            raise OSError(f"{entry.path} has changed since the run began")
+            raise SourceChangedError(f"{entry.path} has changed since the run began; run it again.")
         raise OSError(f"the project's copy in {os.path.dirname(entry.path)} is damaged")
 
 

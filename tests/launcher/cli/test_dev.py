@@ -19,6 +19,7 @@ from tests.support.rentals import (
     podguard,
     podguard_json,
     results,
+    start,
     strike,
     supervisor_of,
 )
@@ -202,8 +203,8 @@ def test_an_open_session_is_warned_before_the_budget_is_spent(cloud):
 def test_a_program_in_tmux_gets_its_time_to_save_at_the_end(cloud):
     cloud()
     saves = "def save(*_): time.sleep(1); open('saved', 'w'); sys.exit()"
-    start = "signal.signal(15, save); open('began', 'w')\nwhile True: pass"
-    write({"job.py": f"import signal, sys, time\n{saves}\n{start}"})
+    rest = "signal.signal(15, save); open('began', 'w')\nwhile True: pass"
+    write({"job.py": f"import signal, sys, time\n{saves}\n{rest}"})
     dev()
     podguard("ssh", "--", f'cd; {parts.program("tmux")} -S s new -d -c "$OLDPWD" python job.py')
     eventually(lambda: "began" in results())
@@ -263,3 +264,24 @@ def test_a_kept_dev_pod_is_as_new_for_the_next_run(cloud):
     os.unlink("b")
     assert podguard("run", "job.py").stdout == "['a', 'job.py'] home\n"
     assert len(simulator.world.pods) == 1
+
+
+def test_two_at_once_and_one_from_a_folder_below_share_the_pod(cloud):
+    simulator = cloud()
+    write({"below/a": ""})
+    both = [start("--detach", command="dev") for _ in range(2)]
+    ids = {each.communicate()[0] for each in both}
+    write({"top": "new"})
+    os.chdir("below")
+    assert ids == {dev().stdout}
+    assert (there("cat top"), len(simulator.world.pods)) == ("new", 1)
+    assert "Its results are in" in podguard("cancel").stdout
+
+
+def test_an_editors_server_alone_does_not_keep_the_pod(cloud):
+    cloud()
+    run_id = dev("--idle-timeout", "8s").stdout.strip()
+    server = "~/.vscode-server/node -c 'while :; do echo > ~/.vscode-server/log; done'"
+    there("mkdir ~/.vscode-server; cp /bin/sh ~/.vscode-server/node")
+    podguard("ssh", "--", f"setsid {server} >/dev/null 2>&1 </dev/null &")
+    assert ended(run_id).conclusion.outcome == "idle"

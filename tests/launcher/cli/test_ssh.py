@@ -2,25 +2,29 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from podguard.providers.sim.scenario import Fault
 from podguard.providers.sim.world import ACCOUNT_KEY
-from tests.support import eventually, parts, run
+from tests.support import eventually, parts, run, write
 from tests.support.rentals import (
     PODGUARD,
     SLEEPS,
+    kill_the_launcher,
     only_pod,
     podguard,
     podguard_json,
     results,
     run_job,
+    start,
     start_job,
     strike,
+    wait_for,
 )
-from tests.support.ssh import check_all_clients, ssh
+from tests.support.ssh import check_all_clients, config, ssh
 from tests.support.terminals import Terminal
 
 pytestmark = pytest.mark.slow
@@ -142,19 +146,52 @@ def test_what_a_process_writes_after_its_session_in_a_kept_pod_comes_home(cloud)
     assert results() == {"late": b"late\n"}
 
 
-def test_an_open_session_holds_a_failed_jobs_pod(cloud):
-    cloud()
+@pytest.mark.parametrize("option", ["--keep", "--keep-on-failure"])
+def test_a_session_in_a_waiting_pod_is_warned_and_does_not_hold_it(cloud, option):
+    simulator = cloud()
     Path("job.py").write_text("raise SystemExit(3)")
-    podguard("run", "job.py", "--keep-on-failure", "10m", "--detach")
+    podguard("run", "job.py", option, "10m", "--detach")
     eventually(lambda: podguard_json("ps")["runs"][0]["state"] == "kept")
     with Terminal(*PODGUARD, "ssh") as terminal:
+        terminal.ask("echo mine > note")
+        assert podguard("extend", "--keep", "15s").returncode == 0
+        terminal.expect("--keep ends this pod in")
+        eventually(lambda: only_pod(simulator).state == "deleted")
+    assert results() == {"note": b"mine\n"}
+
+
+def test_a_session_does_not_hold_a_pod_whose_launcher_is_gone(cloud):
+    simulator = cloud()
+    process, run_id = start_job(f"print('ready')\n{wait_for('../go')}", "--linger", "9s")
+    with Terminal(*PODGUARD, "ssh") as terminal:
         terminal.ask("true")
-        assert podguard("extend", "--keep", "0").returncode == 0
-        assert terminal.ask("sleep 3; echo still | tee note") == "still"
-        terminal.type("exit\n")
-        terminal.finish()
-    eventually(lambda: not podguard_json("ps")["runs"])
-    assert results() == {"note": b"still\n"}
+        kill_the_launcher(process, run_id)
+        Path("../go").touch()
+        eventually(
+            lambda: terminal.type("\n") or time.sleep(1) or only_pod(simulator).state == "stopped"
+        )
+    assert podguard("attach").returncode == 0
+
+
+def test_ssh_opens_only_once_what_is_written_would_be_a_result(cloud):
+    cloud()
+    process = start("--setup", "echo ready >&2; sleep 600", "--", "true")
+    eventually(lambda: "ready" in podguard("logs").stderr)
+    assert "still being set up" in podguard("ssh", "--", "touch lost").stderr
+    podguard("cancel"), process.communicate()
+
+
+@pytest.mark.parametrize("line", ["ForwardAgent yes", "StrictHostKeyChecking no"])
+def test_a_config_that_overrules_the_block_is_refused(pod, tmp_path, line):
+    path = tmp_path / "own_config"  # ssh finds ~ in the list of users, so a wrapper names this file
+    write({"bin/ssh": f'#!/bin/sh\nexec {parts.program("ssh")} -F {path} "$@"\n'}, tmp_path)
+    (tmp_path / "bin/ssh").chmod(0o755)
+    env, block = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}, config().read_text()
+    path.write_text(f"Host *\n{line}\n{block}")
+    assert "move podguard's block to its top" in run("ssh", "It.podguard", "true", env=env).stderr
+    assert podguard("ssh", "--", "true", env=env).returncode == 0
+    path.write_text(f"{block}{line}\n")
+    assert run("ssh", "It.podguard", "echo in", env=env).stdout == "in\n"
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,13 @@ import pytest
 from podguard.job import selection
 from podguard.model.store import Store
 from podguard.providers.sim.scenario import Volume
+from podguard.service import launch
+from podguard.supervisor.loop import supervise
+from podguard.system.clock import Clock
 from podguard_entrypoint.errors import UsageError
 from tests.support import write
 from tests.support.plans import quote_for
-from tests.support.rentals import SLEEPS, count_traffic, podguard, run_job, start_job
+from tests.support.rentals import SLEEPS, TIMEOUTS, count_traffic, podguard, run_job, start_job
 
 pytestmark = pytest.mark.slow
 
@@ -83,6 +86,45 @@ def test_a_kept_pod_gives_the_results_as_they_are_at_home_now(cloud):
     write({"a": "new"}, folder), os.unlink(f"{folder}/b")
     job = "import os; print(open('a').read(), sorted(os.listdir()))"
     assert succeeded(job, "--from", Path(folder).name).stdout == "new ['a', 'job.py']\n"
+
+
+def test_what_was_written_in_the_kept_pod_afterwards_is_among_the_results(cloud):
+    simulator = cloud()
+    succeeded("open('a', 'w').write('job'), open('b', 'w')", "--keep", "10m", "--name", "it")
+    podguard("exec", "--", "sh", "-c", "echo late > a; rm b; touch c")
+    job = "import os; print(open('a').read(), sorted(os.listdir()))"
+    assert succeeded(job, "--from", "it").stdout == "late\n ['a', 'c', 'job.py']\n"
+    assert len(simulator.world.pods) == 1
+
+
+def test_a_name_means_a_run_of_this_project(cloud):
+    cloud()
+    write({"../other/x": "", "../third/job.py": ""})
+    succeeded("open('a', 'w').write('mine')", "--name", "train")
+    os.chdir("../other")
+    other = succeeded("open('a', 'w').write('theirs')", "--name", "train").report["id"]
+    os.chdir("../project")
+    assert succeeded("print(open('a').read())", "--from", "train").stdout == "mine\n"
+    os.chdir("../third")
+    assert f"give its id, {other}" in podguard("run", "job.py", "--from", "train").stderr
+    assert succeeded("print(open('a').read())", "--from", other).stdout == "theirs\n"
+
+
+def test_the_plan_says_if_that_run_has_failed(cloud):
+    cloud()
+    run_job("open('a', 'w'); 1 / 0", "--name", "it")
+    assert (
+        "did not succeed (failed)" in podguard("run", "job.py", "--from", "it", "--dry-run").stdout
+    )
+
+
+def test_a_result_that_changes_before_its_upload_ends_the_run_with_one_line(cloud):
+    cloud()
+    folder = succeeded("open('a', 'w').write('x')", "--name", "it").report["results"]
+    launch.commit(quote_for(["job.py", "--from", "it"], Store()), Store(), "id")
+    write({"a": "other"}, folder)
+    supervise("id", Clock(), TIMEOUTS)
+    assert Store().find("id").conclusion.message.endswith("since the run began; run it again.")
 
 
 def test_each_job_of_a_batch_finds_the_results_unspoilt(cloud):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from podguard.model.store import Store
-from podguard.providers.sim.scenario import GpuSpec
+from podguard.providers.sim.scenario import Fault, GpuSpec
 from tests.support import eventually, write
 from tests.support.rentals import (
     A40,
@@ -152,3 +152,11 @@ def test_a_working_job_is_alerted_before_each_limit_also_a_new_one(cloud, webhoo
 def test_a_working_job_is_alerted_before_its_budget_is_spent(cloud):
     cloud(gpus=A_TENTH_OF_A_CENT_A_SECOND)
     assert "--budget ends the job in" in run_job(WORKS, "--gpu", "A40", "--budget", "0.02").stderr
+
+
+def test_keep_for_a_pod_that_is_being_deleted_is_refused(cloud):
+    cloud(faults=(Fault("delete-fails", times=4),))
+    process, run_id = start_job("print('ready')")
+    eventually(lambda: Store().find(run_id).leases[0].state == "deleting")
+    assert "no pod of it is waiting" in refusal(run_id, "--keep", "1h")
+    process.communicate()

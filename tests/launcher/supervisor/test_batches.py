@@ -423,7 +423,7 @@ os.mkdir("state"), open("state/step", "w").write("1"), print("ready"), time.slee
     assert podguard("cancel", f"{batch_id}-1").returncode == 0
     assert (process.communicate()[0], process.returncode) == ("[2] done 2\n", 143)
     assert podguard("run", "--resume", f"{batch_id}-1").stdout == "done 1\n"
-    assert "is a batch" in podguard("run", "--resume", "sweep").stderr
+    assert podguard("run", "--resume", "sweep").stdout == "[1] done 1\n"
 
 
 @slow

@@ -119,7 +119,8 @@ print("out"), print("err", file=sys.stderr)"""
     ]
     assert bucket.read(f"{run_id}/large") == bytes(range(256)) * 150_000
     assert bucket.read(f"{run_id}/.podguard/attempt-1/output.log") == b"out\nerr\n"
-    assert json.loads(bucket.read(f"{run_id}/.podguard/report.json")) == done.report
+    report = json.loads(bucket.read(f"{run_id}/.podguard/report.json"))
+    assert report == done.report | {"provenance": report["provenance"]}
     assert done.report["results"] == f"{bucket.url}/{run_id}" in podguard("ps", "--all").stdout
     assert bucket.read(f"{run_id}/latest/é/c+d") == b"1"
     assert all(name.startswith(run_id) for name in bucket.names())

@@ -70,14 +70,16 @@ def test_the_commit_and_the_patch_give_the_project_that_ran(cloud, folder):
     git("clone", "-q", top, clone := top.parent / "clone")
     git("-C", clone, "checkout", "-q", facts["commit"])
     git("-C", clone, "apply", "--whitespace=nowarn", record / facts["patch"])
+    assert facts["deleted"] == ["deleted"]
+    (clone / folder / "deleted").unlink()
     assert run("diff", "-r", "-x", ".git", top, clone).stdout == ""
 
 
 def test_the_patch_holds_no_secret(cloud, monkeypatch):
     cloud()
     monkeypatch.setenv("MY_TOKEN", "hunter2-of-a-variable")
-    commit({"a.py": f"key = '{ACCOUNT_KEY}'\n", "id_rsa": "hunter2", "b.py": ""})
-    os.unlink("id_rsa")
+    commit({"a.py": f"key = '{ACCOUNT_KEY}'\n", "removed.csv": "hunter2", "b.py": ""})
+    os.unlink("removed.csv")
     write({"a.py": "", ".env": "A=hunter2", "b.py": "hunter2-of-a-variable", "c.py": "harmless"})
     record = record_of(run_job("", "--include", ".env"))
     patch = (record / "changes.patch").read_text()

@@ -130,7 +130,7 @@ os.mkdir("state"), open("state/1", "w").close(), print("ready")
     process, run_id = start_job(source, "--volume", "vol", "--checkpoint-dir", "state")
     eventually(lambda: last_checkpoint(Store().find(run_id)))
     kill_the_launcher(process, run_id)
-    (folder,) = only_pod(simulator).workspace.glob(".podguard/*")
+    folder = only_pod(simulator).workspace / ".podguard" / run_id
     Path("../go").touch()
     notes = folder / ".podguard/checkpoint.json"
     eventually(lambda: "2" in json.loads(notes.read_text())["at_rest"])

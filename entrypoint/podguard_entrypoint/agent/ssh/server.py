@@ -17,7 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Mapping
 
 from ...gate.probes.files import read_text
-from ...protocol.messages import MAX_WAIT, SshHost
+from ...protocol.messages import MAX_WAIT, AgentPhase, SshHost
 from ..sessions import SILENT_FOR
 from ..state import AgentState
 from ..tunnels import Tunnel
@@ -87,6 +87,9 @@ class SshServer:
 
     def prepare(self, public_key: str) -> SshHost:
         """Admit a key. The first call makes the server ready, and may have to be repeated."""
+        if self._state.phase not in (AgentPhase.READY, AgentPhase.RUNNING, AgentPhase.ENDED):
+            # What is written before the job starts counts as setup's, and is no result.
+            return SshHost(problem="it is still being set up; meanwhile, `podguard exec` can look")
         with self._lock:
             patience = MAX_WAIT if self._ready else _FIRST_WAIT
             ready = self._ready = self._ready or self._thread.submit(self._make_ready)
@@ -142,6 +145,9 @@ class SshServer:
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
             if state.has_own_container:
+                os.makedirs(
+                    "/var/empty", exist_ok=True
+                )  # the same, for a build that is not Debian's
                 _provide_accounts()
         self._provide_a_host_key(found)
         with open(_path("login.py"), "w") as file:

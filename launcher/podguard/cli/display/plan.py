@@ -192,7 +192,7 @@ def _from_line(quote: Quote) -> str | None:
     files, total, where = len(selection.inherited), selection.size_of(selection.inherited), ""
     for source in (each for each in (buckets.inputs if buckets else ()) if each.is_of_a_run):
         files, total, where = source.files, source.size, f", in {source.url}"
-    where = ", which its kept pod still has" if run == quote.plan.takes_from else where
+    where = "; what its kept pod has does not travel" if run == quote.plan.takes_from else where
     return run and f"The results of run {run}: {counted(files, 'file')}, {size(total)}{where}"
 
 

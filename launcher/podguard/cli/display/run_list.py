@@ -100,6 +100,7 @@ def _row(store: Store, each: Run | Batch, now: float) -> dict[str, str]:
             "COMMAND": _shortened(each.command),
         }
     return common | {
+        "NAME": (store.batch(each.batch) or each).request.name or "",
         "STATUS": service.status_of(store, each),
         "GPU": each.rented[-1].lease.offer.gpu if each.rented else "",
         "USE": _use(each),

@@ -66,6 +66,8 @@ def work(context: AttemptContext) -> None:
                 contact.note_no_answer(error)
     except AgentError as error:
         context.report(events.AgentFailed(error.failure))
+    except upload.SourceChangedError as error:
+        context.report(events.UploadFailed(str(error)))
     finally:
         worker.copies.stop()
 
