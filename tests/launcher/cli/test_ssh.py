@@ -156,7 +156,8 @@ def test_a_session_in_a_waiting_pod_is_warned_and_does_not_hold_it(cloud, option
         terminal.ask("echo mine > note")
         assert podguard("extend", "--keep", "15s").returncode == 0
         terminal.expect("--keep ends this pod in")
-        eventually(lambda: only_pod(simulator).state == "deleted")
+        eventually(lambda: not podguard_json("ps")["runs"])
+    assert only_pod(simulator).state == "deleted"
     assert results() == {"note": b"mine\n"}
 
 
