@@ -22,7 +22,7 @@ from podguard.providers.vast import provider as _vast  # noqa: F401
 from podguard.service import dev, extension, launch, watchers
 from podguard.service.runs import command_in
 from podguard.service.sweep import sweep
-from podguard.supervisor import emergency, kept_pods, loop, ownership
+from podguard.supervisor import emergency, kept_pods, late_pods, loop, ownership
 from podguard.supervisor.group import Group
 from podguard.system import documents, trace, transport
 from podguard.system.clock import Clock, Timeouts
@@ -90,7 +90,9 @@ def run_another(folder, env, safeguard, run_id):
     _enter(folder, env, safeguard)
     while Store().find(run_id).state != "ended":
         ownership.reopen(Store(), run_id)
-        loop.own(run_id, Accounts(Clock(), TIMEOUTS), Group())
+        context = loop.own(run_id, Accounts(Clock(), TIMEOUTS), Group())
+        if context and context.run.state == "ended":  # as its supervisor would
+            late_pods.delete_until_overdue(context)
 
 
 def end_the_keepers_pod(folder, env, safeguard, at_once):

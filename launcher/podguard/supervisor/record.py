@@ -58,9 +58,8 @@ def report(run: Run, now: float) -> dict[str, Any]:
 
 
 def patch_of(run: Run) -> str:
-    with passing_over(FileNotFoundError):
-        return os.fsdecode((run.folder / checkout.PATCH).read_bytes())
-    return ""
+    path = run.folder / checkout.PATCH
+    return os.fsdecode(path.read_bytes()) if path.exists() else ""
 
 
 def write_at_home(run: Run, now: float) -> None:
