@@ -15,8 +15,10 @@ from ..model.plan import NewLimits
 from ..model.run import Run, RunState, for_ending
 from ..model.store import Store
 from ..pods.channel import PodGoneError, RetryingChannel
-from ..supervisor import ownership
+from ..pods.pod import Accounts, UnconfirmedError
+from ..supervisor import kept_pods, ownership
 from ..supervisor.permissions import may_run_again
+from ..system.clock import Clock, Timeouts
 from ..system.units import dollars
 from . import earlier_releases
 
@@ -97,11 +99,24 @@ def _has_ended_meanwhile(store: Store, run: Run) -> bool:
 
 
 def _for_a_kept_pod(store: Store, work: Run | Batch, limits: NewLimits) -> None:
-    """Nobody owns such a run. The pod is asked first, since only it knows if its time is up."""
-    now, runs = time.time(), _runs_of(store, work)
-    run = next((run for run in runs if run.kept and run.kept.lease.can_be_taken(now)), None)
-    if run is None:
-        raise UsageError(f"{work.id} has ended, and no pod of it is waiting")
+    """Be the owner of the run that keeps it, since its record changes too."""
+    while keeper := next(filter(_waits, _runs_of(store, work)), None):
+        try:
+            with kept_pods.owning(store, keeper.id, Accounts(Clock(), Timeouts())):
+                if _waits(run := store.find(keeper.id)) and _keep_longer(store, run, limits):
+                    return
+        except UnconfirmedError as problem:
+            raise UsageError(f"run {keeper.id} cannot be changed now: {problem}") from None
+    raise UsageError(f"{work.id} has ended, and no pod of it is waiting")
+
+
+def _waits(run: Run) -> bool:
+    return run.kept is not None and run.kept.lease.can_be_taken(time.time())
+
+
+def _keep_longer(store: Store, run: Run, limits: NewLimits) -> bool:
+    """Ask the pod first, as only it knows if its time is up. False if the lease has changed."""
+    now, runs = time.time(), [run]
     if limits.timeout:
         raise UsageError(f"the job of run {run.id} has ended, so --timeout changes nothing")
     if batch := store.batch(run.batch):
@@ -125,8 +140,7 @@ def _for_a_kept_pod(store: Store, work: Run | Batch, limits: NewLimits) -> None:
         raise UsageError(f"it is too late: the pod of run {run.id} no longer waits")
     lease.kept_until = lease.bill[-1].ends_by = now + seconds
     run.plan = run.plan.with_limits(replace(limits, keep=now + seconds - (run.ended or now)))
-    if not store.change_idle(lease, run):
-        _for_a_kept_pod(store, store.find_run_or_batch(work.id), limits)
+    return store.change_idle(lease, run)
 
 
 def _refuse_a_spent_budget(budget: float | None, runs: list[Run], now: float) -> None:

@@ -57,10 +57,11 @@ def collect(store: Store, run_id: str, accounts: Accounts) -> None:
         return is_entered and _obstacle(run, accounts.clock.now()) is None
 
     if is_due(store.find(run_id)):
-        with _owning(store, run_id, accounts):
-            run = store.find(run_id)
-            if is_due(run) and _look_at(accounts.pod(run.attempts[-1].lease, NoStore())):
-                _collect_late_writes(RunContext(run, store, accounts))
+        with owning(store, run_id, accounts):
+            while is_due(run := store.find(run_id)):
+                exists = _look_at(accounts.pod(run.attempts[-1].lease, NoStore()))
+                if not exists or _collect_late_writes(RunContext(run, store, accounts)):
+                    return
 
 
 def is_in_use(run: Run, accounts: Accounts) -> bool:
@@ -79,7 +80,7 @@ def is_in_use(run: Run, accounts: Accounts) -> bool:
 
 def delete(store: Store, run_id: str, accounts: Accounts, *, discard: bool = False) -> None:
     """Delete a run's kept pod, once what was written there is home. Raises UnconfirmedError."""
-    with _owning(store, run_id, accounts):
+    with owning(store, run_id, accounts):
         while (run := store.find(run_id)) and run.kept:
             lease, now = run.kept.lease, accounts.clock.now()
             pod = accounts.pod(lease, NoStore(discard))
@@ -149,20 +150,22 @@ def _look_at(pod: LeasedPod) -> bool:
 
 
 @safeguard("late writes are collected")
-def _collect_late_writes(context: RunContext) -> None:
+def _collect_late_writes(context: RunContext) -> bool:
     """Take the run up again, so that its pod is collected as after a job.
 
     The pod is then kept again if it has time left, and else deleted, or stopped with its results.
+    Return False, having done nothing, if somebody has changed the lease since it was read.
     """
     run, now = context.run, context.clock.now()
     run.state, run.rents_no_more = RunState.ACTIVE, True
     run.attempts[-1] = transition(run.attempts[-1], events.PodEntered(now), run.plan).attempt
-    if pool.take(context.store, run.attempts[-1].lease, run, now):
+    if is_ours := pool.take(context.store, run.attempts[-1].lease, run, now):
         drive(context)
+    return is_ours
 
 
 @contextlib.contextmanager
-def _owning(store: Store, run_id: str, accounts: Accounts) -> Iterator[None]:
+def owning(store: Store, run_id: str, accounts: Accounts) -> Iterator[None]:
     for _ in tries(accounts.timeouts.provider_poll, accounts.clock, accounts.timeouts):
         with locks.held_if_free(ownership.lock_path(run_id)) as mine:
             if mine:

@@ -8,15 +8,21 @@ from pathlib import Path
 import pytest
 
 from podguard.model.store import Store
+from podguard.pods import pool
+from podguard.pods.pod import Accounts
 from podguard.providers.sim.scenario import Fault, GpuSpec
+from podguard.supervisor import kept_pods
+from podguard.system.clock import Clock
 from tests.support import eventually, write
 from tests.support.rentals import (
     A40,
     SLEEPS,
+    TIMEOUTS,
     kill_the_launcher,
     only_pod,
     podguard,
     podguard_json,
+    results,
     run_job,
     start,
     start_job,
@@ -160,3 +166,20 @@ def test_keep_for_a_pod_that_is_being_deleted_is_refused(cloud):
     eventually(lambda: Store().find(run_id).leases[0].state == "deleting")
     assert "no pod of it is waiting" in refusal(run_id, "--keep", "1h")
     process.communicate()
+
+
+def test_late_writes_are_collected_although_the_lease_changes_just_then(cloud, monkeypatch):
+    cloud()
+    run_id = run_job("", "--keep", "10m").report["id"]
+    podguard("exec", "--", "touch", "late")
+    take = pool.take
+
+    def take_after_a_change(*arguments):
+        monkeypatch.setattr(pool, "take", take)
+        Store().change_idle(Store().find(run_id).kept.lease)
+        return take(*arguments)
+
+    monkeypatch.setattr(pool, "take", take_after_a_change)
+    kept_pods.collect(Store(), run_id, Accounts(Clock(), TIMEOUTS))
+    assert results() == {"late": b""}
+    podguard("cancel")
