@@ -159,8 +159,8 @@ def _print_cancelled(run: Run | Batch) -> None:
     else:
         kind, warnings = "Run", closing_warnings(run)
     lines = [f"{kind} {run.id}: {report['outcome']}. {rest}"]
-    if report["results"] and run.state is RunState.ENDED:
-        lines.append(f"Its results are in {relative_path(report['results'])}.")
+    if isinstance(run, Run) and run.results and run.state is RunState.ENDED:
+        lines.append(f"Its results are in {relative_path(run.results)}.")
     print(*lines, *warnings, sep="\n")
 
 
