@@ -55,7 +55,7 @@ class _Warnings:
 
     def give(self, now: float) -> None:
         state = self._state
-        if not (state.settings and self._sessions.open):
+        if not (state.settings and self._sessions.any_is_open):
             self._given.clear()  # whoever comes next is told too
             return
         spans = {"budget": (state.job_started or state.since, state.expires or math.inf)}

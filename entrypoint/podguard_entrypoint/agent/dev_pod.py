@@ -37,7 +37,7 @@ def _wait_for_an_ending(state: AgentState, sessions: Sessions) -> None:
     family = _family_of(sessions)
     while not state.ending:
         now = clock.now()
-        if sessions.open:
+        if sessions.any_is_open:
             sessions.note_use()
         if state.has_own_container or without_editors(family.members()):
             last_work = max(last_work, now - (state.usage or Usage()).hung_for)

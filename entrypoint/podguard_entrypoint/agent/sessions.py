@@ -44,8 +44,8 @@ class Sessions:
         self.last_used = clock.now()
 
     @property
-    def open(self) -> int:
-        return sum(each.is_open for each in self._all)
+    def any_is_open(self) -> bool:
+        return any(each.is_open for each in self._all)
 
     @property
     def running(self) -> int:

@@ -206,7 +206,8 @@ class AgentState(Stored):
         """Record a request of the launcher's, or our answer to it, of so many bytes."""
         is_past_the_budget = self.expires is not None and clock.now() >= self.expires
         # A forgotten tab or editor is nobody coming for results, and `exec` holds what is paid.
-        if not verb.startswith(("tunnel_", "ssh_", *(["exec_"] if is_past_the_budget else []))):
+        is_unpaid_command = is_past_the_budget and verb.startswith("exec_")
+        if not (verb.startswith(("tunnel_", "ssh_")) or is_unpaid_command):
             self.contact = clock.now()
         self.own_traffic += int(size * 1.1) + _BYTES_AROUND_A_MESSAGE
 

@@ -13,7 +13,16 @@ import time
 import unicodedata
 from typing import IO, Callable, Collection, Iterator, NamedTuple, Sequence
 
-from .tree import BadPathError, Destination, Entry, Journal, Progress, StoringTree, is_within
+from .tree import (
+    FOLDER_VERSION,
+    BadPathError,
+    Destination,
+    Entry,
+    Journal,
+    Progress,
+    StoringTree,
+    is_within,
+)
 
 NEVER_READ = 10**9
 """The time of last access that every written file gets, so that the first read shows."""
@@ -312,7 +321,7 @@ def stamp_of(status: os.stat_result) -> str:
     The inode tells apart two files of one size and age that have changed places.
     """
     if stat.S_ISDIR(status.st_mode):
-        return "folder"
+        return FOLDER_VERSION
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}-{status.st_mode:o}"
 
 

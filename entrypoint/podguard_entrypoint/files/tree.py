@@ -11,6 +11,8 @@ from typing import Callable, Collection, Iterable, NamedTuple, Protocol, Sequenc
 
 Progress = Callable[[int, int], None]
 """Is told the bytes that are done and their total. It may raise, to break a transfer off."""
+FOLDER_VERSION = "folder"
+"""An empty folder has no content, and so always the same version."""
 
 
 class BadPathError(Exception):

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 from podguard_entrypoint import storage
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.files.local import stamp_of
-from podguard_entrypoint.files.tree import Entry
+from podguard_entrypoint.files.tree import FOLDER_VERSION, Entry
 
 from ..providers import keys
 from ..system import trace
@@ -124,7 +124,7 @@ def _packed(selection: Selection, pack: BinaryIO, without: Collection[str]) -> I
         if name in without:
             continue
         if name not in selection.stamps:
-            yield Entry(name, mode=stat.S_IFDIR | 0o755, version="folder")
+            yield Entry(name, mode=stat.S_IFDIR | 0o755, version=FOLDER_VERSION)
         elif name in selection.inherited or name in selection.on_the_volume:
             status = selection.statuses[name]
             described = Entry(name, status.st_size, status.st_mtime_ns, status.st_mode)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from podguard_entrypoint.errors import UsageError
-from podguard_entrypoint.files.tree import Progress, lacking
+from podguard_entrypoint.files.tree import FOLDER_VERSION, Progress, lacking
 from podguard_entrypoint.protocol import calls
 from podguard_entrypoint.protocol.messages import CHANGES, AgentPhase
 
@@ -119,5 +119,5 @@ def send_changes(run: Run, progress: Progress) -> Changes:
             raise PodGoneError(f"the changes cannot be sent: {error}") from None
     sent = [e.name for e in new if (e.is_file or e.link) and e.name not in conflicts]
     for_setup = [name for name in sent if job.setup_command and fingerprints.is_for_builds(name)]
-    gone = [name for name in removed if name not in conflicts and have[name].version != "folder"]
+    gone = [n for n in removed if n not in conflicts and have[n].version != FOLDER_VERSION]
     return Changes(sent, gone, sorted(conflicts), for_setup)

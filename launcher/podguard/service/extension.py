@@ -90,8 +90,9 @@ def _has_ended_meanwhile(store: Store, run: Run) -> bool:
     owner = ownership.OwnerCheck(store, run)
     while (run := store.find(run.id)).state is RunState.ACTIVE:
         last = run.last_attempt
-        is_final = last and last.reason and not may_run_again(last, run.plan)
-        if not (last and is_final) or last.phase in (Stage.COLLECTING, *_TOLD_BY_THE_SUPERVISOR):
+        if last is None or last.reason is None or may_run_again(last, run.plan):
+            return False
+        if last.phase in (Stage.COLLECTING, *_TOLD_BY_THE_SUPERVISOR):
             return False
         owner.ensure()
         time.sleep(0.1)

@@ -52,9 +52,11 @@ def refuse_a_weaker_config(login: str) -> None:
     """Refuse if the user's configuration has our block, and overrules what makes it safe."""
     done = subprocess.run([_program("ssh"), "-G", "--", login], capture_output=True, text=True)
     found = dict(line.partition(" ")[::2] for line in done.stdout.splitlines())
+    if " ssh --stdio " not in found.get("proxycommand", ""):
+        return
     safe = {"ForwardAgent": ("no",), "StrictHostKeyChecking": ("true", "ask")}
-    for option in safe if " ssh --stdio " in found.get("proxycommand", "") else ():
-        if found.get(option.lower()) not in safe[option]:
+    for option, values in safe.items():
+        if found.get(option.lower()) not in values:
             raise UsageError(
                 f"~/.ssh/config sets {option} for this host too; move podguard's block to its top"
             )

@@ -121,6 +121,7 @@ print("out"), print("err", file=sys.stderr)"""
     assert bucket.read(f"{run_id}/.podguard/attempt-1/output.log") == b"out\nerr\n"
     report = json.loads(bucket.read(f"{run_id}/.podguard/report.json"))
     assert report == done.report | {"provenance": report["provenance"]}
+    assert report["provenance"]["image"] == os.environ["PODGUARD_IMAGE"]
     assert done.report["results"] == f"{bucket.url}/{run_id}" in podguard("ps", "--all").stdout
     assert bucket.read(f"{run_id}/latest/é/c+d") == b"1"
     assert all(name.startswith(run_id) for name in bucket.names())

@@ -145,9 +145,7 @@ class SshServer:
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
             if state.has_own_container:
-                os.makedirs(
-                    "/var/empty", exist_ok=True
-                )  # the same, for a build that is not Debian's
+                os.makedirs("/var/empty", exist_ok=True)  # the same, for a build not Debian's
                 _provide_accounts()
         self._provide_a_host_key(found)
         with open(_path("login.py"), "w") as file:
