@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import zipfile
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from . import roots
 
 _MAIN = "from podguard_entrypoint.cli import main\nraise SystemExit(main())\n"
+_ONLY_FOR_RUNS = re.compile(r"(agent|machine)/|(files|protocol)/(?!(__init__|tree|wire)\.py)")
 
 
 @lru_cache(maxsize=None)
@@ -24,7 +26,7 @@ def build(*, small: bool = False) -> bytes:
         path.relative_to(package.parent).as_posix(): path.read_bytes()
         for pattern in ("*.py", "*.json")
         for path in package.rglob(pattern)
-        if not (small and path.relative_to(package).parts[0] in ("agent", "files"))
+        if not (small and _ONLY_FOR_RUNS.match(path.relative_to(package).as_posix()))
     }
     if not small:
         files[f"{package.name}/{roots.FILE}"] = roots.read()

@@ -19,8 +19,8 @@ import sys
 sys.path[:] = [sys.argv[1]] + [p for p in sys.path if p]
 import podguard_entrypoint
 del sys.path[0]
-from podguard_entrypoint.child import serve
-serve(*sys.argv[2:])"""
+from podguard_entrypoint.{module} import {function}
+sys.exit({function}(*sys.argv[2:]))"""
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _TAIL_BYTES = 16 << 10
 _UNKILLABLE_AFTER = 5.0
@@ -33,6 +33,14 @@ _from_the_parent: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 def runs_a_module(command: str) -> bool:
     """Whether a command line is one that `Child.of_module` has made."""
     return "from podguard_entrypoint.child import serve" in command
+
+
+def python_calling(
+    module: str, function: str, *arguments: str, python: str = sys.executable
+) -> list[str]:
+    """Return the command with which any Python calls a function of one of our modules."""
+    root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    return [python, "-c", _BOOTSTRAP.format(module=module, function=function), root, *arguments]
 
 
 class Child:
@@ -72,10 +80,14 @@ class Child:
         python: str = sys.executable,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        through: Sequence[str] = (),
     ) -> Child:
-        """Call `work(argument, send)` of one of our modules, in any Python."""
-        root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-        return cls([python, "-c", _BOOTSTRAP, root, module, json.dumps(argument)], env, cwd)
+        """Call `work(argument, send)` of one of our modules, in any Python.
+
+        `through` is the start of a command line that runs it on another node.
+        """
+        command = python_calling("child", "serve", module, json.dumps(argument), python=python)
+        return cls([*through, *command], env, cwd)
 
     def __enter__(self) -> Child:
         return self

@@ -25,6 +25,7 @@ _ON_EXIT = ("exit", "stop", "terminate")
 _SWITCHES = {
     "static": "run no kernels",
     "strict": "fail on warnings too",
+    "across-nodes": "check all nodes of the job, and the way between them",
     "json": "print the report as JSON",
 }
 _VALUES = {
@@ -102,6 +103,10 @@ def _check(arguments: argparse.Namespace) -> Report:
         expected = check_expected(options, arguments.expect_gpu)
         if expected.verdict == "fail" or not arguments.command:
             return expected
+    if arguments.across_nodes:
+        from .gate.nodes import check, membership
+
+        return check.run_gate_across(options, membership.from_env(os.environ))
     return run_gate(options)
 
 
@@ -142,11 +147,15 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _variable(option: str) -> str | None:
-    return os.environ.get(f"PODGUARD_{option.upper().replace('-', '_')}") or None
+    return os.environ.get(_variable_for(option)) or None
+
+
+def _variable_for(option: str) -> str:
+    return f"PODGUARD_{option.upper().replace('-', '_')}"
 
 
 def _switch(option: str) -> bool:
     value = (_variable(option) or "0").lower()
     if value not in ("0", "1", "true", "false", "yes", "no", "on", "off"):
-        raise UsageError(f"PODGUARD_{option.upper()} takes 1 or 0, not {value!r}")
+        raise UsageError(f"{_variable_for(option)} takes 1 or 0, not {value!r}")
     return value in ("1", "true", "yes", "on")

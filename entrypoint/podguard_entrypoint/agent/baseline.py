@@ -8,8 +8,9 @@ from typing import Iterable
 
 from .. import storage
 from ..files.tree import is_within
+from .guest import own_folder
 from .places import Places, Scan
-from .state import AgentState, own_folder
+from .state import AgentState
 
 FOLDER, FILE = "folder", "baseline.json"
 

@@ -12,8 +12,9 @@ from ..gate.probes.files import entries, hugging_face_home
 from ..gate.tables import load
 from ..protocol.messages import PROJECT
 from ..protocol.wire import checksum
+from .guest import own_folder
 from .places import Places, below
-from .state import AgentState, own_folder
+from .state import AgentState
 
 _LOGIN = "login-of-the-hub"
 

@@ -38,6 +38,7 @@ def enforce(
         elif ending:
             workflow.end_early(ending)
         elif _begins_to_leave(state, wait_for_launcher):
+            _note_what_is_collected(state, workflow.files)
             if pod is None:
                 return
             state.update(stopping=_leave(state, workflow.files, pod))
@@ -130,12 +131,15 @@ def _begins_to_leave(state: AgentState, wait_for_launcher: float) -> bool:
         return is_leaving
 
 
-def _leave(state: AgentState, files: JobFiles, pod: SelfTermination) -> bool:
-    """Delete the pod if that loses nothing, else stop it. Return whether it is being stopped."""
-    settings = state.settings
+def _note_what_is_collected(state: AgentState, files: JobFiles) -> None:
     with contextlib.suppress(OSError):  # most commands of `exec` only look
         if state.collected and state.collected == digest_of(files.final(any_size=True)):
             state.update(holds_results=False)
+
+
+def _leave(state: AgentState, files: JobFiles, pod: SelfTermination) -> bool:
+    """Delete the pod if that loses nothing, else stop it. Return whether it is being stopped."""
+    settings = state.settings
     if not state.holds_results or state.dismissed:
         return not pod.delete() and pod.stop()
     with contextlib.suppress(OSError):

@@ -10,8 +10,9 @@ import shlex
 from ..gate.probes import pythons, resources
 from ..gate.probes.files import entries
 from ..protocol.messages import JobOrder
-from . import caches
-from .state import AgentState, own_folder
+from . import caches, guest, nodes
+from .guest import own_folder
+from .state import AgentState
 
 # Unlike `python -m pip`, this does not let a types.py in the project shadow Python's own.
 _PIP = (
@@ -26,23 +27,25 @@ _DEBIAN_PACKAGES = "/usr/lib/python3/dist-packages"
 def for_job(job: JobOrder, state: AgentState) -> dict[str, str]:
     env = {name: text for name, text in os.environ.items() if not name.startswith("PODGUARD_POD_")}
     env.setdefault("PYTHONUNBUFFERED", "1")
-    env.setdefault("PIP_BREAK_SYSTEM_PACKAGES", "1")
     env.setdefault("PIP_ROOT_USER_ACTION", "ignore")
-    # RunPod's images set it without the package, and huggingface_hub 0.x then fails to download.
-    env.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
-    if (resources.memory() or 0) < _RAM_FOR_FAST_DOWNLOADS:
-        env.pop("HF_XET_HIGH_PERFORMANCE", None)
-    caches.point_tools(env, state)
+    if guest.folder():
+        nodes.forget_slurms_tasks(env)
+        guest.keep_terminals_apart(env)
+    else:
+        _adapt_the_images(env, state)
     env.update(job.env, PODGUARD_RUN_ID=job.run, PODGUARD_ATTEMPT=str(job.attempt))
+    guest.confine_to_its_gpus(env)
     if state.python:
         folders = [
             _shims(state.python),
             os.path.dirname(state.python),
+            *state.folders_of_commands,
             *os.get_exec_path(env),
         ]
         env["PATH"] = os.pathsep.join(folders)
         prefix = os.path.dirname(os.path.dirname(state.python))
-        if state.installed and os.path.exists(os.path.join(prefix, "pyvenv.cfg")):
+        is_ours = state.installed or guest.folder()
+        if is_ours and os.path.exists(os.path.join(prefix, "pyvenv.cfg")):
             env["VIRTUAL_ENV"] = prefix  # for `uv pip`, which goes by nothing else
     return env
 
@@ -58,6 +61,9 @@ def choose_python(job: JobOrder, state: AgentState, found: str | None) -> None:
         found = python.executable if python else found
     elif os.path.exists(own):
         found = own
+    if found is not None and not guest.may_change(found):
+        machines, found = found, guest.python_over(found)
+        state.update(folders_of_commands=[*map(os.path.dirname, (found, machines))])
     if found is not None:
         state.update(python=found)
 
@@ -77,6 +83,15 @@ def allow_debian_upgrades() -> None:
                 _list_files(entry.path, "installed-files.txt", "{name}\n")
             elif entry.name.endswith(".dist-info"):
                 _list_files(entry.path, "RECORD", "{folder}/{name},,\n")
+
+
+def _adapt_the_images(env: dict[str, str], state: AgentState) -> None:
+    env.setdefault("PIP_BREAK_SYSTEM_PACKAGES", "1")
+    # RunPod's images set it without the package, and huggingface_hub 0.x then fails to download.
+    env.pop("HF_HUB_ENABLE_HF_TRANSFER", None)
+    if (resources.memory() or 0) < _RAM_FOR_FAST_DOWNLOADS:
+        env.pop("HF_XET_HIGH_PERFORMANCE", None)
+    caches.point_tools(env, state)
 
 
 def _shims(python: str) -> str:

@@ -343,6 +343,7 @@ class Handlers:
             disk_full=state.disk_full,
             out_of_memory=state.out_of_memory,
             left_running=state.left_running,
+            failed_node=state.failed_node,
             installed=state.installed,
             software=state.described,
             usage=state.usage,

@@ -83,8 +83,9 @@ def receive(deadline: float) -> bool:
 
 def hand_over() -> None:
     """Become the agent. Unpacked, each module is compiled once and not by every child."""
-    sys.path[0] = os.path.expanduser("~/.podguard-agent")  # setup may well empty /tmp
-    zipfile.ZipFile("agent.pyz").extractall(sys.path[0])
+    sys.path[0] = setting("CODE") or os.path.expanduser("~/.podguard-agent")  # /tmp may be emptied
+    if not setting("CODE"):  # a user's own machine has it already
+        zipfile.ZipFile("agent.pyz").extractall(sys.path[0])
 
     from podguard_entrypoint.agent.main import main
 
@@ -132,7 +133,7 @@ def main() -> None:
         os.chdir(setting("DIR"))
         os.close(os.open("born", os.O_CREAT))  # its age is a clock that a restart does not reset
         deadline -= max(0, time.time() - os.path.getmtime("born"))
-        if receive(deadline):
+        if setting("CODE") or receive(deadline):
             hand_over()
     except Exception as error:
         print("podguard: the agent cannot run:", type(error).__name__, error, flush=True)

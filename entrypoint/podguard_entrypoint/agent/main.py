@@ -11,8 +11,8 @@ from typing import Callable, NoReturn
 
 from ..container.process import act_as_init
 from ..own_pod import SelfTermination
-from ..protocol.messages import AgentPhase, Ending
-from . import deadlines
+from ..protocol.messages import EXIT_NOTHING_LEFT, GRACE, AgentPhase, Ending
+from . import deadlines, guest
 from .handlers import Handlers
 from .output import Output
 from .server import BodyReader, Server
@@ -33,7 +33,7 @@ def main(setting: Callable[[str], str], read_body: BodyReader) -> NoReturn:
 
 def _serve(setting: Callable[[str], str], read_body: BodyReader) -> None:
     # Only in a container is the first process our parent: ourselves as init, or the runtime's.
-    state = AgentState(setting("DIR"), has_own_container=os.getppid() == 1)
+    state = AgentState(setting("DIR"), has_own_container=os.getppid() == 1 and not guest.folder())
     output = Output(os.path.join(state.folder, "output"), state.changed)
     workflow = Workflow(state, output)
 
@@ -46,7 +46,7 @@ def _serve(setting: Callable[[str], str], read_body: BodyReader) -> None:
         with state.changed:
             if state.phase == AgentPhase.RUNNING:
                 workflow.end_early(Ending.INTERRUPTED)
-                state.changed.wait_for(has_saved, _TIME_TO_SAVE)
+                state.changed.wait_for(has_saved, GRACE if guest.folder() else _TIME_TO_SAVE)
             state.release_room()
             state.update(stopping=True)
             os._exit(128 + number)
@@ -56,7 +56,7 @@ def _serve(setting: Callable[[str], str], read_body: BodyReader) -> None:
 
     pem = os.path.join(state.folder, "tls.pem") if setting("TLS") else None
     handlers = Handlers(state, output, workflow)
-    address = (setting("HOST"), int(setting("PORT")))
+    address = setting("SOCKET") or (setting("HOST"), int(setting("PORT")))
     server = Server(address, setting("SECRET"), pem, handlers, state.note_contact, read_body)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     termination = (
@@ -65,3 +65,5 @@ def _serve(setting: Callable[[str], str], read_body: BodyReader) -> None:
         else None
     )
     deadlines.enforce(state, workflow, float(setting("WAIT")), termination)
+    if setting("SOCKET") and (state.dismissed or not state.holds_results):
+        os._exit(EXIT_NOTHING_LEFT)

@@ -11,7 +11,8 @@ from ..files.manifests import CHECKPOINT
 from ..files.software import is_environment
 from ..files.tree import is_within
 from ..gate.tables import load
-from .state import AgentState, own_folder
+from . import guest
+from .state import AgentState
 
 _AGENTS_FILES = re.compile(r"attempt-([0-9a-z-]+-)?\d+|(baseline|finished)\.json.*|\.podguard")
 
@@ -90,6 +91,7 @@ class Places:
         """
         state = self._state
         tops = [root.path for root in self.roots if root.name != "disk" or state.has_own_container]
+        tops = [*filter(guest.may_change, tops)]
         if (own := self.checkpoint) and not any(is_within(own, top) for top in tops):
             tops += filter(os.path.isdir, [own])
         tops = [
@@ -97,7 +99,7 @@ class Places:
             for top in tops
             if is_within(top, state.run_folder) or not self.outlasts_the_pod(top)
         ]
-        apart = {state.volume, os.path.realpath(own_folder())}
+        apart = {state.volume, os.path.realpath(guest.own_folder())}
         apart.add(os.path.join(os.path.dirname(state.run_folder), "caches"))
 
         def is_internal(folder: str, name: str) -> bool:

@@ -14,7 +14,7 @@ from ..files.local import NEVER_READ, LocalTree, digest_of_piece, remove_path, s
 from ..files.manifests import DELETED, Manifest, is_of_the_checkpoint
 from ..files.tree import Entry, is_within, silent
 from ..protocol.messages import MANIFEST, PROJECT, RESTORED, stored_name
-from . import baseline
+from . import baseline, guest
 from .places import Places, below, statuses_under
 from .saves import SaveTracker
 from .state import AgentState
@@ -73,8 +73,8 @@ def restore(state: AgentState, edited_since: float | None) -> list[str]:
     if edited_since is not None:
         project = state.tree(PROJECT).names()
         entries = [e for e in entries if not _is_edited(places, e, project, edited_since)]
-    _put([entry for entry in entries if not is_of_the_checkpoint(entry)], state)
-    _put([entry for entry in entries if is_of_the_checkpoint(entry)], state)  # it may be a link
+    _put([entry for entry in entries if not is_of_the_checkpoint(entry)], state, notes)
+    _put([*filter(is_of_the_checkpoint, entries)], state, notes)  # its folder may be a link
     if manifest:
         Given(state).note(manifest)
     remove_path(state.tree(RESTORED).root)
@@ -117,6 +117,7 @@ class Given:
         remove_path(self._witnesses)
         os.makedirs(self._witnesses)
         saved = statuses_under(places.checkpoint) if places.checkpoint else {}
+        saved = {path: status for path, status in saved.items() if guest.may_change(path)}
         largest = max((status.st_size for status in saved.values()), default=0)
         watched: list[list[str]] = []
         for path, status in saved.items():
@@ -197,10 +198,31 @@ def _is_edited(places: Places, entry: Entry, project: Container[str], since: flo
     return is_of_the_project and modified > max(since * 1e9, entry.modified)
 
 
-def _put(entries: Sequence[Entry], state: AgentState) -> None:
+def _makes_way_for(entry: Entry, path: str, notes: list[str]) -> bool:
+    """Return whether an entry may be put at a path. Outside its folder, a guest destroys nothing.
+
+    There, a file that is no older than the copy stays, and an older one is set aside.
+    """
+    if guest.may_change(path):
+        return True
+    if entry.mode == DELETED or any(map(os.path.isfile, _folders_above(path))):
+        return False
+    if os.path.lexists(path):
+        status = os.lstat(path)
+        is_older = stat.S_ISREG(status.st_mode) and status.st_mtime_ns < entry.modified
+        if not (entry.is_file and is_older):
+            return False
+        os.makedirs(os.path.dirname(aside := guest.place_for_replaced() + path), exist_ok=True)
+        shutil.move(path, aside)
+        notes.append(f"{path} was older than the job's copy, and is now {aside}")
+    return True
+
+
+def _put(entries: Sequence[Entry], state: AgentState, notes: list[str]) -> None:
     places, arrived = Places(state), state.tree(RESTORED)
     disk = LocalTree("/", os.path.join(state.folder, "arriving"))
     by_path = {places.path_of(entry.place): entry for entry in entries}
+    by_path = {path: each for path, each in by_path.items() if _makes_way_for(each, path, notes)}
     for path, entry in by_path.items():
         if entry.mode == DELETED or not (stat.S_ISDIR(entry.mode) and os.path.isdir(path)):
             remove_path(path)

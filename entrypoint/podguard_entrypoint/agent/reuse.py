@@ -15,11 +15,11 @@ from ..files.tree import folders_of, is_within
 from ..gate.probes.files import read_text
 from ..protocol.messages import CHANGES, INPUTS, TAKEN_MARKER, AgentPhase, Ending
 from ..protocol.wire import checksum
-from . import baseline, caches, clock, content, installing
+from . import baseline, caches, clock, content, guest, installing
 from .output import Output, tell_provider
 from .places import Places, below, statuses_under
 from .results import largest_first
-from .state import AgentState, own_folder
+from .state import AgentState
 
 _SYSTEMS_PACKAGES = "/var/lib/dpkg/status"
 
@@ -89,6 +89,7 @@ def clear(
     cached = (*staying, *(scan.caches - {*places.declared}))
     altered = {path for path in (*now, *found) if now.get(path) != found.get(path)}
     altered = {path for path in altered if not any(is_within(path, each) for each in cached)}
+    altered = set(filter(guest.may_change, altered))
     of_setup, has_new_packages = set(written_by_setup(state)), _undo_installs(state)
     is_the_same = state.last_setup and state.last_setup.fingerprint == setup
     sizes = {
@@ -104,7 +105,7 @@ def clear(
     caches.forget_the_hubs_login((state.ready_at or 0) if state.last_setup else 0)
     for path in sizes if wants_results else ():
         _keep_at_hand(state, path)
-    for path in sorted(altered & now.keys(), reverse=True):
+    for path in sorted(filter(guest.may_change, altered & now.keys()), reverse=True):
         _take_away(state, places, path, is_software=path in scan.software)
     os.makedirs(state.job_folder, exist_ok=True)
     return largest_first(places, sizes)
@@ -142,14 +143,14 @@ def _pythons(python: str | None) -> Iterable[str]:
 
 def _is_set_up(state: AgentState, package: str) -> bool:
     """Whether a package lies in an environment that setup makes anew."""
-    return is_within(package, own_folder()) or is_within(package, state.job_folder)
+    return is_within(package, guest.own_folder()) or is_within(package, state.job_folder)
 
 
 def _undo_installs(state: AgentState) -> bool:
     """Remove the packages that the job has added. Return whether setup must run again."""
     before = state.software or {"python": None, "packages": []}
     now = _software(before["python"]) if state.software else before
-    for package in set(now["packages"]) - set(before["packages"]):
+    for package in filter(guest.may_change, set(now["packages"]) - set(before["packages"])):
         for line in (
             () if _is_set_up(state, package) else read_text(f"{package}/RECORD").splitlines()
         ):

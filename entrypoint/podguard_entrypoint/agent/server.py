@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hmac
+import os
+import socket
 import ssl
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Callable
 
+from ..files.local import remove_path
 from ..protocol import calls, wire
 from ..protocol.messages import Failure
 from .handlers import Handlers
@@ -19,14 +22,17 @@ class Server(ThreadingHTTPServer):
 
     def __init__(
         self,
-        address: tuple[str, int],
+        address: tuple[str, int] | str,
         secret_hash: str,
         pem: str | None,
         handlers: Handlers,
         on_contact: Callable[[int, str], None],
         read_body: BodyReader,
     ) -> None:
-        super().__init__(address, _Handler)
+        """A path as the address makes it a socket in a folder that others cannot enter."""
+        if isinstance(address, str):
+            self.address_family = socket.AF_UNIX
+        super().__init__(address, _Handler)  # type: ignore[arg-type]
         self.secret_hash = secret_hash
         self.handlers = handlers
         self.read_body = read_body
@@ -37,6 +43,16 @@ class Server(ThreadingHTTPServer):
             # Shaking hands in the request's own thread keeps a silent caller from blocking others.
             self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
 
+    def server_bind(self) -> None:
+        if self.address_family != socket.AF_UNIX:
+            super().server_bind()
+            return
+        folder, name = os.path.split(str(self.server_address))
+        path = f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}/{name}"  # its own may be too long
+        remove_path(path)
+        self.socket.bind(path)
+        os.chmod(path, 0o666)  # in a container we are root, and the steward is not
+
     def handle_error(self, request: Any, client_address: Any) -> None:
         """Say nothing: strangers and broken connections are routine on a public port."""
 
@@ -45,7 +61,11 @@ class _Handler(BaseHTTPRequestHandler):
     server: Server
     protocol_version = "HTTP/1.1"
     timeout = 60
-    disable_nagle_algorithm = True
+
+    def setup(self) -> None:
+        super().setup()
+        if self.server.address_family != socket.AF_UNIX:
+            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     def do_POST(self) -> None:
         given = wire.checksum(self.headers.get("Authorization", "").encode())

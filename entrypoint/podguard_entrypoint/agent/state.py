@@ -46,12 +46,6 @@ _KEPT_BETWEEN_JOBS = (
 )
 
 
-def own_folder() -> str:
-    """Return podguard's folder on the container's own disk."""
-    os.makedirs(folder := os.path.expanduser("~/.podguard-agent"), exist_ok=True)
-    return folder
-
-
 class DoneSetup(NamedTuple):
     fingerprint: str | None
     python: str | None
@@ -72,6 +66,8 @@ class Stored:
     attempt: int | None = None
     settings: PodSettings | None = None
     python: str | None = None
+    folders_of_commands: Sequence[str] = ()
+    """Those of the Pythons under a guest's own."""
     installed: Mapping[str, str] | None = None
     phase: str = AgentPhase.NEW
     since: float = 0
@@ -105,6 +101,7 @@ class Stored:
     disk_full: bool = False
     out_of_memory: bool = False
     left_running: Sequence[str] = ()
+    failed_node: str | None = None
     holds_results: bool = False
     delivered: Collected | None = None
     sending_until: float | None = None
@@ -144,6 +141,7 @@ class AgentState(Stored):
         self.run_folder = os.path.dirname(folder)
         self.volume = os.path.dirname(os.path.dirname(self.run_folder))
         self.finished_path = os.path.join(self.run_folder, "finished.json")
+        self.failed_node_path = os.path.join(folder, "failed-node.json")
         self.job_folder = os.path.join(self.run_folder, "job")
         self.notes_folder = os.path.join(self.run_folder, ".podguard")
         os.makedirs(self.notes_folder, exist_ok=True)

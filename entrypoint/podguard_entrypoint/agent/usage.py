@@ -14,6 +14,7 @@ from ..gate.probes.processes import Family, Member, Work
 from ..gate.probes.workspace import space_of
 from ..gate.tables import load
 from ..protocol.messages import Usage
+from .guest import own_folder
 from .output import Output
 from .spinning import STILL_CPUS, Spin, is_collective
 from .state import AgentState
@@ -163,7 +164,7 @@ class Sampler:
     def _read(self) -> Reading:
         members, traffic, gpus = self._members(), resources.traffic(), self._latest_of_the_gpus()
         is_unread = self._is_job and all(gpu["percent"] is None for gpu in gpus)
-        disks = filter(None, map(space_of, (self._state.folder, os.path.expanduser("~"))))
+        disks = filter(None, map(space_of, (self._state.folder, own_folder())))
         return Reading(
             time=time.monotonic(),
             work=processes.work_of(members) if members else None,

@@ -38,7 +38,9 @@ from . import (
     dev_pod,
     environment,
     gate_process,
+    guest,
     installing,
+    nodes,
     post_mortem,
     restore,
     reuse,
@@ -54,6 +56,8 @@ from .snapshots import JobFiles
 from .state import AgentState, DoneSetup, PassedGate
 from .usage import Sampler
 
+_TIME_TO_BE_TOLD = 1.0
+
 
 class Workflow:
     def __init__(self, state: AgentState, output: Output) -> None:
@@ -64,7 +68,8 @@ class Workflow:
         self._job: JobOrder | None = None
         self._process: Process | None = None
         self._family: Family | None = None
-        self._gate: gate_process.Gate | None = None
+        self._gate: gate_process.Gate | gate_process.GateOfNodes | None = None
+        self._cures_of_nodes: list[Mapping[str, str]] = []
         self.files = JobFiles(state)
         self._may_run = False
         self._fingerprints: Fingerprints | None = None
@@ -86,6 +91,7 @@ class Workflow:
         with state.changed:
             if state.phase != AgentPhase.NEW:
                 return
+            job = job._replace(python=job.python and os.path.expanduser(job.python))
             self._job, self._fingerprints = job, fingerprints
             self._may_run = False
             state.set_lifetime(settings.lifetime)
@@ -195,13 +201,29 @@ class Workflow:
         with state.changed:
             state.update(phase=AgentPhase.READY)
             state.changed.wait_for(lambda: self._may_run or state.ending)
-        job = job._replace(env={**job.env, **report.variables})
+        if job.nodes > 1 and job.command:
+            command = self._on_all_nodes(job, command)
+        else:
+            job = job._replace(env={**job.env, **report.variables})
         if job.command:
             exit_code = self._execute(job, command, AgentPhase.RUNNING)
         else:
             exit_code = self._stay_open()
         software.note(state, environment.for_job(job, state))
         self._end(Ending.FINISHED, exit_code)
+
+    def _on_all_nodes(self, job: JobOrder, command: list[str]) -> list[str]:
+        from . import ranks
+
+        allocation, env = nodes.Allocation.find(), environment.for_job(job, self._state)
+        commands = nodes.folder_of_commands(guest.own_folder())
+        path = {"PATH": os.pathsep.join([commands, *os.get_exec_path(env)])}
+        parts = []
+        for member, cures in zip(allocation.members(env), self._cures_of_nodes):
+            told = nodes.variables_of(member, job.gpus).items()
+            variables = {**{n: v for n, v in told if n not in job.env}, **cures, **path}
+            parts.append(ranks.NodesPart(member.name, allocation.way_to(member.rank), variables))
+        return ranks.command_for(parts, self._state.failed_node_path, command)
 
     def _stay_open(self) -> int | None:
         """Be a dev pod, which has no exit code."""
@@ -259,7 +281,7 @@ class Workflow:
 
     def _second_gate(self, job: JobOrder) -> Report:
         state, last = self._state, self._state.last_pass
-        known = self._fingerprints
+        known = None if guest.folder() else self._fingerprints  # its owner may change the machine
         stamp = reuse.software_stamp(state.python) if known else ""
         fingerprint = " ".join((known.gate, stamp, *job.allow)) if known else None
         if last and fingerprint and last.fingerprint == fingerprint:
@@ -289,7 +311,7 @@ class Workflow:
 
     def _end_setup(self, exit_code: int | None) -> None:
         state = self._state
-        is_full = post_mortem.has_a_full_disk(state.folder, os.path.expanduser("~"))
+        is_full = post_mortem.has_a_full_disk(state.folder, guest.own_folder())
         state.release_room()
         self._end(Ending.SETUP_FAILED, exit_code, disk_full=is_full)
 
@@ -301,16 +323,24 @@ class Workflow:
             self._state.update(recheck=report, is_rechecking=False, last_pass=None)
 
     def _whole_gate(self, job: JobOrder) -> Report:
-        options = Options(tuple(job.command), job.python, "all", job.require, job.smoke)
+        python = (
+            self._state.python if job.python and self._state.folders_of_commands else job.python
+        )
+        options = Options(tuple(job.command), python, "all", job.require, job.smoke)
         options = options._replace(usual_python=self._state.python)
         return self._run_gate(job, options, self._state.working_folder)
 
     def _run_gate(self, job: JobOrder, options: Options, cwd: str) -> Report:
         rental = Rental(job.gpus, job.vram_gb, is_own=job.is_on_own_machine)
-        self._gate = gate_process.Gate(options._replace(rental=rental, allow=job.allow), cwd)
+        options = options._replace(rental=rental, allow=job.allow)
+        of_nodes = None
+        if job.nodes > 1:
+            of_nodes = gate_process.GateOfNodes(options, cwd, nodes.Allocation.find())
+        self._gate = of_nodes or gate_process.Gate(options, cwd)
         try:
             return self._gate.run(environment.for_job(job, self._state), list(job.env))
         finally:
+            self._cures_of_nodes = of_nodes.cures if of_nodes else []
             self._gate = None
 
     def _execute(self, job: JobOrder, command: list[str], phase: str) -> int | None:
@@ -349,17 +379,24 @@ class Workflow:
         return exit_code
 
     def _record_exit(self, job: JobOrder, exit_code: int) -> None:
-        state, home = self._state, os.path.expanduser("~")
-        is_full = bool(exit_code) and post_mortem.has_a_full_disk(state.folder, home)
+        state = self._state
+        is_full = bool(exit_code) and post_mortem.has_a_full_disk(state.folder, guest.own_folder())
         state.release_room()
         with state.changed:
+            if exit_code and guest.folder():  # Slurm, or a shutdown, may tell the job before us
+                state.changed.wait_for(lambda: state.ending, _TIME_TO_BE_TOLD)
             self._process = None
             if not state.ending:
                 tell_provider(f"{FINISHED_MARKER} {exit_code}")
                 with contextlib.suppress(OSError):
                     marker = {"format": 1, "attempt": job.attempt, "exit_code": exit_code}
                     storage.save(self._state.finished_path, marker)
-                state.update(ending=Ending.FINISHED, exit_code=exit_code, disk_full=is_full)
+                state.update(
+                    ending=Ending.FINISHED,
+                    exit_code=exit_code,
+                    disk_full=is_full,
+                    failed_node=storage.load(state.failed_node_path) if exit_code else None,
+                )
 
     def _end(self, ending: str, exit_code: int | None = None, **changes: Any) -> None:
         with self._state.changed:

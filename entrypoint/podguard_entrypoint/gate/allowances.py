@@ -11,7 +11,7 @@ _OF_THE_MACHINE = "gpu driver vram health remap throttling power pcie speed work
 _OF_THE_SOFTWARE = "architecture card toolkit package extension links import"
 _KERNELS = """
     ptx import_torch elementwise matmul fp16 bf16 outer_product convolution convolution_backward
-    attention nvrtc nms triton large_matmul memory host_copy all_reduce peer_copy
+    attention nvrtc nms triton large_matmul memory host_copy all_reduce peer_copy nodes
     jax tensorflow onnxruntime cupy ctranslate2 xformers flash_attn bitsandbytes command
 """
 CHECKS = (

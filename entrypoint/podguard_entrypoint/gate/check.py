@@ -45,7 +45,7 @@ class Options(NamedTuple):
 
 def run_gate(options: Options) -> Report:
     """Check this machine. Slow steps are left out once a quick one has failed."""
-    deadline = durations.from_env(durations.STEP_TIMEOUT, _STEP_TIMEOUT)
+    deadline = step_deadline()
     options = options._replace(rental=options.rental or own_pod.rental(os.environ))
     command = commands.understand(options.command)
     with contextlib.ExitStack() as cleanup:
@@ -70,6 +70,10 @@ def run_gate(options: Options) -> Report:
         else:
             findings += _run_slow_checks(software, host, probe, options, deadline)
         return _conclude(findings, software, host, options)
+
+
+def step_deadline() -> float:
+    return durations.from_env(durations.STEP_TIMEOUT, _STEP_TIMEOUT)
 
 
 def check_expected(options: Options, names: str) -> Report:

@@ -31,6 +31,8 @@ class Health(NamedTuple):
     default_power_limit: float | None = None
     pcie_width: int | None = None
     max_pcie_width: int | None = None
+    percent: float | None = None
+    """How busy it is."""
 
 
 class Gpu(NamedTuple):

@@ -57,6 +57,8 @@ class Finding(NamedTuple):
     """Whether even --strict lets it pass."""
     share_of_speed: float | None = None
     """What the slowest GPU has of the speed that it should have."""
+    node: str | None = None
+    """Where it was found, if the job has several nodes."""
 
     def to_json(self) -> dict[str, str | None]:
         return {name: getattr(self, name) for name in _SHOWN}

@@ -27,6 +27,11 @@ FINISHED_MARKER = "podguard: the job has finished with exit code"
 BUCKET_FAILS_MARKER = "podguard: the bucket fails"
 BUCKET_WORKS_MARKER = "podguard: the bucket works again"
 
+GUEST = "PODGUARD_GUEST"
+"""On a user's own machine, this variable names the pod's folder and so marks its processes."""
+EXIT_NOTHING_LEFT = 64
+"""An agent that has no provider to ask exits so if its pod may be deleted."""
+
 # What a job wrote outside its folder comes home under this name, up to so many bytes.
 ELSEWHERE, MOST_FROM_ELSEWHERE = "_elsewhere", 5 * 10**9
 # The trees that are written to in a pod. The last has a copy's manifest and files on their way.
@@ -134,6 +139,7 @@ class JobOrder(NamedTuple):
     """When the run began that this one resumes, by the clock that the project's files have."""
     allow: tuple[str, ...] = ()
     is_on_own_machine: bool = False
+    nodes: int = 1
 
 
 class Fingerprints(NamedTuple):
@@ -276,6 +282,8 @@ class Status(NamedTuple):
     out_of_memory: bool = False
     left_running: Sequence[str] = ()
     """The commands of the processes that outlived the job."""
+    failed_node: str | None = None
+    """Of a job on several nodes, the one whose failure ended it."""
     installed: Mapping[str, str] | None = None
     """The version or commit of each package that an `Install` added."""
     software: Software | None = None

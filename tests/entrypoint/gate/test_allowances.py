@@ -65,7 +65,7 @@ def test_an_unknown_name_is_refused_with_the_list():
 def test_the_list_is_that_of_the_checks_which_the_gate_has():
     sources = (ROOT / "entrypoint/podguard_entrypoint/gate").rglob("*.py")
     text = "".join(path.read_text() for path in sources)
-    named = re.findall(r'(?:Finding\(\s*|_fault\(\s*|_doubt\(\s*|check=)"([\w.]+)"', text)
+    named = re.findall(r'(?:Finding\(\s*|_fault\(\s*|_doubt\(\s*|check=|_CHECK = )"([\w.]+)"', text)
     steps = [*smoke._TITLES, *(each.name for each in packages.known() if each.has_a_step)]
-    never_fail_or_no_check = {"smoke", "torch", "gate", "settings"}
+    never_fail_or_no_check = {"smoke", "torch", "gate", "settings", "nodes"}  # or a node's absence
     assert {*named, *(f"smoke.{step}" for step in steps)} - never_fail_or_no_check == set(CHECKS)

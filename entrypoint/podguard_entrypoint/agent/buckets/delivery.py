@@ -25,10 +25,11 @@ from ...protocol.messages import (
 )
 from ...protocol.wire import checksum, frames
 from .. import clock
+from ..guest import own_folder
 from ..output import Output, tell_provider
 from ..sessions import LateWrites
 from ..snapshots import Snapshots
-from ..state import AgentState, own_folder
+from ..state import AgentState
 from ..workflow import Workflow
 from .transfers import UnwantedError
 

@@ -11,7 +11,8 @@ from typing import Any
 from ...child import Send
 from ...protocol.buckets import BucketOrder
 from ...protocol.messages import LIBRARY
-from ..state import AgentState, own_folder
+from ..guest import own_folder
+from ..state import AgentState
 
 ACCESS = "PODGUARD_POD_ACCESS"
 """The variable that gives the child its keys. Its arguments would show in a list of processes."""

@@ -8,25 +8,19 @@ from __future__ import annotations
 import os
 
 from ... import storage
+from ...child import python_calling
 from ...files.local import remove_path
 from ...protocol.messages import Install
+from .. import guest
 
-OVERLAY = "~/.podguard-agent/environment"
 _FILE = "install.json"
-_START = """\
-import sys
-sys.path[:] = [sys.argv[1]] + [p for p in sys.path if p]
-from podguard_entrypoint.agent.installing.installer import main
-del sys.path[0]
-sys.exit(main(sys.argv[2]))"""
 
 
 def command(python: str, order: Install, folder: str) -> list[str]:
     """Store an order in the folder, and return the command that carries it out."""
     path = os.path.join(folder, _FILE)
     storage.save(path, order._asdict())
-    root = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
-    return [python, "-c", _START, root, path]
+    return python_calling("agent.installing.installer", "main", path, python=python)
 
 
 def result(folder: str) -> tuple[str, dict[str, str]]:
@@ -37,8 +31,13 @@ def result(folder: str) -> tuple[str, dict[str, str]]:
 
 def remove_environments(working_folder: str) -> None:
     remove_overlay()
+    remove_path(guest.environments())
     remove_path(os.path.join(working_folder, ".venv"))
 
 
 def remove_overlay() -> None:
-    remove_path(os.path.expanduser(OVERLAY))
+    remove_path(overlay_folder())
+
+
+def overlay_folder() -> str:
+    return os.path.join(guest.own_folder(), "environment")

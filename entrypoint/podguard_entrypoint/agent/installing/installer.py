@@ -16,7 +16,7 @@ from ... import pip_settings, storage, versions
 from ...files.local import remove_path
 from ...gate.tables import torch_builds
 from ...protocol.messages import Install
-from . import OVERLAY, broken_packages, overlay, package_managers, remove_overlay
+from . import broken_packages, overlay, overlay_folder, package_managers, remove_overlay
 from .builds import WITH_PKG_RESOURCES, Builds
 from .overlay import Overlay, normal_name
 from .package_managers import InstallError, UvInThePod, say
@@ -45,7 +45,7 @@ class _WithUv:
     def __init__(self, order: Install, uv: str, settings: Mapping[str, str], scratch: str) -> None:
         self._order = order
         self._scratch = scratch
-        self._folder = os.path.expanduser(OVERLAY)
+        self._folder = overlay_folder()
         self._in_image = overlay.packages_in(sys.path)
         self._pips_constraints = settings.get("constraint", "").split()
         self._uv = UvInThePod(

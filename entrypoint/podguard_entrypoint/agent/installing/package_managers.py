@@ -12,8 +12,8 @@ import tempfile
 from typing import Mapping, Sequence
 
 from ...pip_settings import settings_in
+from ..guest import own_folder
 
-_FOLDER = "~/.podguard-agent/uv"
 _PIP_SETTING = re.compile(r"^(global|install)\.([\w-]+)=(.*)$", re.M)
 
 
@@ -62,7 +62,7 @@ def find_uv(wanted: str) -> str | None:
     An image's own may be a year old, and pass over the settings that it does not know.
     """
     name = re.sub(r"[^\w.]+", "-", wanted)
-    own, on_path = os.path.join(os.path.expanduser(_FOLDER), name), shutil.which("uv")
+    own, on_path = os.path.join(own_folder(), "uv", name), shutil.which("uv")
     program = os.path.join(own, "bin", "uv")
     if os.path.exists(program):
         return program

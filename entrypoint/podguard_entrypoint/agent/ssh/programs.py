@@ -13,7 +13,7 @@ import shutil
 import subprocess
 from typing import NamedTuple
 
-from ..state import own_folder
+from ..guest import own_folder
 
 _LONGEST_FETCH = 600
 _FETCH = """\

@@ -8,11 +8,14 @@ import re
 from ..probes.files import entries, read_text
 from .steps import StepOutcome
 
+SOCKETS = "TCP sockets"
 _TRANSPORTS = {
     r" via P2P/": "peer access",
     r"\b[1-9]\d* nvls channels": "NVLS",
     r" via SHM/": "shared memory",
-    r" via NET/": "the network",
+    r" via NET/Socket": SOCKETS,
+    r" via NET/IB": "InfiniBand or RoCE",
+    r" via NET/(?!Socket|IB)": "the network",
 }
 
 

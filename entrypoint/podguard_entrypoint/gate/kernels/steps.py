@@ -22,7 +22,12 @@ class Setting(NamedTuple):
     """What a worker is told of the machine."""
 
     gpus: int = 1
+    """Of all nodes."""
     is_shared: bool = True
+    first_rank: int = 0
+    """That of this node's first GPU."""
+    store: tuple[str, int] | None = None
+    """The address at which the GPUs of several nodes meet."""
 
 
 class StepOutcome(NamedTuple):

@@ -153,10 +153,13 @@ class TorchKernels:
         torch, group, count = self.torch, self.torch.distributed, self._setting.gpus
         if not (group.is_available() and group.is_nccl_available()):
             raise AbsentError("this PyTorch has no NCCL")
-        rank = torch.device(gpu).index
+        rank = self._setting.first_rank + torch.device(gpu).index
         nccl.log_into(folder, rank)
         torch.cuda.set_device(gpu)
-        store = group.FileStore(os.path.join(folder, "store"), count)
+        if address := self._setting.store:
+            store = group.TCPStore(*address, count, rank == 0, _LEFT_TO_THE_GATE)
+        else:
+            store = group.FileStore(os.path.join(folder, "store"), count)
         group.init_process_group(
             "nccl", store=store, rank=rank, world_size=count, timeout=_LEFT_TO_THE_GATE
         )

@@ -85,6 +85,7 @@ class Nvml:
             "default_power_limit": self._watts("nvmlDeviceGetPowerManagementDefaultLimit", device),
             "pcie_width": self._number("nvmlDeviceGetCurrPcieLinkWidth", device),
             "max_pcie_width": self._number("nvmlDeviceGetMaxPcieLinkWidth", device),
+            "percent": self.use(device)["percent"],
             "fault": self._fault,
         }
 

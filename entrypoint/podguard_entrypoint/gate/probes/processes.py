@@ -97,7 +97,7 @@ class Family:
         """Return them, the oldest first. A process that is not one of them is read only once."""
         alive = set(running())
         found: dict[int, Member] = {}
-        candidates = filter(None, map(_member, alive - self._unrelated))
+        candidates = filter(None, map(member_with, alive - self._unrelated))
         for process in sorted(candidates, key=lambda each: (each.started, each.pid)):
             is_related = process.session == self._session or process.parent in found
             if is_related or process.pid in self._known or self._is_marked(process.pid):
@@ -112,7 +112,7 @@ class Family:
 def all_but(*pids: int) -> list[Member]:
     """Return every other process that can be seen."""
     others = (pid for pid in running() if pid not in pids)
-    return _without_monitors(filter(None, map(_member, others)))
+    return _without_monitors(filter(None, map(member_with, others)))
 
 
 def work_of(members: list[Member]) -> Work:
@@ -175,7 +175,7 @@ def _without_monitors(members: Iterable[Member]) -> list[Member]:
     return [member for member in members if not member.name.startswith(_MONITORS)]
 
 
-def _member(pid: int) -> Member | None:
+def member_with(pid: int) -> Member | None:
     with contextlib.suppress(OSError, IndexError, ValueError):
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             head, _, tail = file.read(4096).rpartition(b")")

@@ -36,6 +36,7 @@ _USUAL_PLACES = (
     "/venv/*/bin/python",
     "/root/miniconda3/bin/python",
     "/root/miniconda3/envs/*/bin/python",
+    *(f"~/{name}/bin/python" for name in ("miniconda3", "miniforge3", "anaconda3")),
 )
 _TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
 
@@ -122,5 +123,5 @@ def _candidates() -> Iterator[str]:
     for folder in folders:
         yield from sorted((e.path for e in entries(folder) if is_python(e.name)), reverse=True)
     for pattern in _USUAL_PLACES:
-        yield from sorted(glob.glob(pattern))
+        yield from sorted(glob.glob(os.path.expanduser(pattern)))
     yield sys.executable

@@ -31,10 +31,11 @@ def settings() -> dict[str, Any]:
 
     card: dict[str, Any] = json.loads(os.environ["SIMCARD"])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    shown = card["count"] if visible is None else sum(n.isdigit() for n in visible.split(","))
+    named = range(card["count"]) if visible is None else filter(str.isdigit, visible.split(","))
+    shown = [int(number) for number in named if int(number) < card["count"]]
     if card.get("fault") == "breaks-in-job" and os.path.exists(card["broken_mark"]):
         card["fault"] = "unknown-error"
-    return {"fault": "", "machine": 1, **card, "visible": min(card["count"], shown)}
+    return {"fault": "", "machine": 1, **card, "visible": len(shown), "numbers": shown}
 
 
 def install() -> None:

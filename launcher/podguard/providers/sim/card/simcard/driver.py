@@ -105,7 +105,8 @@ class _Card:
         _put(out, self._memory, ctypes.c_size_t)
 
     def cuDeviceGetUuid(self, out: int, device: int) -> None:
-        ctypes.memmove(out, (self._card["machine"] << 8 | _int(device)).to_bytes(16, "big"), 16)
+        number = self._card["machine"] << 8 | self._card["numbers"][_int(device)]
+        ctypes.memmove(out, number.to_bytes(16, "big"), 16)
 
     def cuDevicePrimaryCtxRetain(self, out: int, device: int) -> None:
         self._gpu = _int(device)

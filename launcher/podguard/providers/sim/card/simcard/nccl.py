@@ -28,7 +28,8 @@ def patch(torch: Any, card: dict[str, Any]) -> None:
 
     def add_on_the_cpu(tensor: Any, *arguments: Any, **options: Any) -> Any:
         _connect(card)
-        count = groups.get_world_size()
+        if (count := groups.get_world_size()) > card["visible"]:
+            _log("NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0")
         scale.spend(card, "link_gb_per_s", tensor.nbytes * 2 * (count - 1) / count)
         return add(tensor, *arguments, **options)
 
@@ -63,7 +64,9 @@ def _connect(card: dict[str, Any]) -> None:
         raise RuntimeError(_UNHANDLED)
     if card.get("has_little_shm") and not has_peers and os.getenv("NCCL_SHM_DISABLE") != "1":
         raise RuntimeError("NCCL error: Error while creating shared memory segment /dev/shm/nccl-0")
-    _log(f"NCCL INFO Channel 00/0 : 0[0] -> 1[1] via {'P2P/CUMEM' if has_peers else 'SHM/direct'}")
+    if card["visible"] > 1:
+        way = "P2P/CUMEM" if has_peers else "SHM/direct"
+        _log(f"NCCL INFO Channel 00/0 : 0[0] -> 1[1] via {way}")
 
 
 def _log(line: str) -> None:

@@ -19,7 +19,8 @@ def patch(module: Any) -> None:
         _meter(module.SSLSocket, "read", lambda connection: not connection.server_side)
         _meter_sending(module.SSLSocket, "send", lambda _: True)  # its `sendall` calls this
         return
-    _publish_ports(module.socket)
+    if not settings().get("has_own_network"):
+        _publish_ports(module.socket)
     _route(module.socket)
     for name in ("recv", "recv_into"):
         _meter(module.socket, name, _outgoing.__contains__)
