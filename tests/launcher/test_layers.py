@@ -86,7 +86,7 @@ def test_the_entrypoint_imports_nothing_of_the_launcher():
 
 
 def test_only_a_provider_knows_its_name():
-    names = {"runpod", "vast", "docker", "sim"}
+    names = {"runpod", "vast", "local", "slurm", "docker", "sim"}
     others = (p for p in LAUNCHER.rglob("*.py") if not names & set(p.relative_to(LAUNCHER).parts))
     naming = [
         path.name
@@ -105,7 +105,7 @@ def test_a_class_name_has_one_meaning():
 
 def test_only_the_command_line_changes_the_state_of_the_process():
     changes = (
-        r"signal\.signal|chdir|putenv|environ(\[.*\] =|\.(update|pop|setdefault))|import click"
+        r"signal\.signal|chdir\(|putenv|environ(\[.*\] =|\.(update|pop|setdefault))|import click"
     )
     outside = [path for path in holding(changes, LAUNCHER) if not re.search("/(cli|sim)/", path)]
     assert outside == ["launcher/podguard/serverless.py"], (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -59,6 +60,9 @@ def _in_words(store: Store, work: Run | Batch, limits: NewLimits) -> Iterator[st
         age = now - attempt.job_started if attempt and attempt.job_started else 0
         left = f", of which {durations.show(limits.timeout - age)} is left" if age else ""
         yield f"--timeout {durations.show(limits.timeout)}{left}"
+        granted = attempt.lease.time_left(now) if attempt else math.inf
+        if granted < limits.timeout - age:
+            yield f"but its allocation ends in {durations.show(max(granted, 0))}"
     if limits.budget:
         jobs = store.jobs_of(work.id) if isinstance(work, Batch) else [work]
         spent = sum(run.cost(now) for run in jobs)

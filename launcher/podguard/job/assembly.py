@@ -105,9 +105,12 @@ class Job:
         return secrets.masked(" && ".join(filter(None, parts)), self.task.secrets) or None
 
     @property
+    def has_a_launcher(self) -> bool:
+        return bool(_LAUNCHERS.search(" ".join(self.task.command)))
+
+    @property
     def is_one_process(self) -> bool:
-        has_launcher = _LAUNCHERS.search(" ".join(self.task.command))
-        return not has_launcher and "multi_gpu" not in self.needs.features
+        return not self.has_a_launcher and "multi_gpu" not in self.needs.features
 
     def lines(self, at_least: Chance = Chance.LIKELY) -> Iterator[tuple[str, str, Chance]]:
         """Yield the command and each line of code that may run, with its place and chance."""

@@ -113,6 +113,8 @@ class Reason(StrEnum):
     SETUP_FAILED = "setup-failed"
     LOST = "lost"
     OUTBID = "outbid"
+    INTERRUPTED = "interrupted"
+    """A scheduler took its machines back, from a job that has a checkpoint to go on from."""
     FINISHED = "finished"
     TIMEOUT = "timeout"
     IDLE = "idle"
@@ -167,6 +169,8 @@ class Attempt:
     """The known error that ended the job or kept the container from starting."""
     needed_cuda: Version = ()
     """The driver level that this error asks for."""
+    blamed_nodes: tuple[str, ...] = ()
+    """Of several, those on which the gate or the job has failed."""
 
     @property
     def job_started(self) -> float | None:
@@ -179,6 +183,11 @@ class Attempt:
     @property
     def found_a_faulty_host(self) -> bool:
         return self.blame == "host" and self.reason is not Reason.POOR_HOST
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether it ended as its kind of pod is meant to, which uses up no attempt."""
+        return self.reason in (Reason.OUTBID, Reason.INTERRUPTED)
 
     @property
     def is_diagnosed(self) -> bool:

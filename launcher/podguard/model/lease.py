@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -106,6 +107,10 @@ class Lease:
     """Until when a pod of this name may still turn up, after such a call."""
     is_unconfirmed: bool = False
     """Whether its provider has not answered once since, so that the pod may well be billing."""
+    time_limit: float | None = None
+    """The seconds after which the provider takes the pod back."""
+    has_lost_its_gpus: bool = False
+    """Whether it was started again without them, only to give up what it holds."""
 
     kept_until: float | None = None
     was_entered: bool = False
@@ -134,6 +139,16 @@ class Lease:
 
     def can_be_taken(self, now: float) -> bool:
         return self.state is LeaseState.KEPT and now < (self.kept_until or 0)
+
+    def has_time_for(self, seconds: float, now: float) -> bool:
+        """Whether the provider leaves a job that long, or nearly what a new pod would get."""
+        return self.time_left(now) >= min(seconds, (self.time_limit or 0) * 0.9)
+
+    def time_left(self, now: float) -> float:
+        """Return the seconds until the provider takes the pod back."""
+        if self.time_limit is None or not self.bill:
+            return math.inf
+        return self.bill[0].since + self.time_limit - now
 
     @property
     def is_billing(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from podguard_entrypoint.gate.facts import Build
 from podguard_entrypoint.versions import Version
 
 DEFAULT_VOLUME_PATH = "/workspace"
@@ -20,6 +21,13 @@ class Endpoint:
     proxy: str = ""
     scenario: str = ""
     """For the simulator, the scenario's text."""
+    folder: str = ""
+    """Where a machine of the user's keeps its runs, if not in the home folder."""
+
+    @property
+    def label(self) -> str:
+        """A machine goes by its host."""
+        return self.url if self.url and "://" not in self.url else self.name
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,10 @@ class Terms:
     min_cpus: int = 0
     min_download: float = 0
     """In MB/s."""
+    nodes: int = 1
+    sbatch: tuple[str, ...] = ()
+    names_an_image: bool = False
+    python: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,3 +88,5 @@ class Offer:
     ram_gb: float | None = None
     cpus: float | None = None
     doubts: tuple[Doubt, ...] = ()
+    build: Build | None = None
+    """The machine's own, if the job runs there without an image."""

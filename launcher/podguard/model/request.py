@@ -108,7 +108,9 @@ class Request:
     """The jobs that are to run, where `resume` names a batch."""
 
     gpu: str = _option("any", Topic.GPU, kinds.NAMES, "Such as 4090, h100,l40s, H100:8 or ampere+.")
-    gpu_count: int | None = _option(None, Topic.GPU, kinds.COUNT, "GPUs in the pod.  [default: 1]")
+    gpu_count: int | None = _option(
+        None, Topic.GPU, kinds.COUNT, "GPUs in the pod, or in each node.  [default: 1]"
+    )
     min_vram: float | None = _option(
         None, Topic.GPU, kinds.GIGABYTES, "Memory of each GPU.  [default: 16 unless a GPU is named]"
     )
@@ -130,7 +132,19 @@ class Request:
         DEFAULT_PROVIDER,
         Topic.GPU,
         kinds.NAMES,
-        "Where to rent. runpod,vast takes the best offer of either.",
+        "Where to run. runpod,vast takes the best offer of either.",
+    )
+    host: tuple[str, ...] = _option(
+        (),
+        Topic.GPU,
+        kinds.NAMES,
+        "Your machines, as ssh takes them; for slurm, its login host.",
+    )
+    nodes: int = _option(
+        1, Topic.GPU, kinds.COUNT, "On Slurm, machines for one job.", Trait.OF_ONE_PROVIDER
+    )
+    sbatch: tuple[str, ...] = _option(
+        (), Topic.GPU, ValueKind("OPTION"), "An option for sbatch.", Trait.OF_ONE_PROVIDER
     )
     cloud: str = _option(
         "secure",
@@ -374,6 +388,10 @@ class Request:
         if path and (not path.startswith("/") or path == "/"):
             raise UsageError("--volume takes ID, ID:/absolute/path or :/absolute/path")
         return volume or None, path.rstrip("/") or DEFAULT_VOLUME_PATH
+
+    @property
+    def hosts(self) -> list[str]:
+        return [*dict.fromkeys(filter(None, map(str.strip, ",".join(self.host).split(","))))]
 
     def with_commands(self, change: Callable[[str], str]) -> Request:
         """Return the request with a change to each text that the pod will run."""

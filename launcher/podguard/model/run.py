@@ -150,11 +150,11 @@ class Run:
     def attempts_used(self) -> int:
         """The pods that count towards --max-attempts. A kept one does only once it runs the job."""
         used = (each for each in self.rented if each.job_started or not each.taken_from)
-        return sum(attempt.reason is not Reason.OUTBID for attempt in used)
+        return sum(not attempt.was_interrupted for attempt in used)
 
     @property
     def interruptions(self) -> int:
-        return sum(attempt.reason is Reason.OUTBID for attempt in self.rented)
+        return sum(attempt.was_interrupted for attempt in self.rented)
 
     @property
     def budget(self) -> float | None:

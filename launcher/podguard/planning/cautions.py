@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import shlex
 
 from podguard_entrypoint.files.tree import is_within
@@ -15,6 +16,8 @@ from ..model.batch import Variations
 from ..model.plan import Plan
 from ..system.units import counted
 from .ranking import Candidate
+
+_JOINS_NODES = re.compile(r"NODE_RANK|(?i:num_nodes)")
 
 
 def worst_case(plan: Plan, price: float, traffic: float = 0, runs: int = 1) -> float:
@@ -40,13 +43,19 @@ def cautions_for(
         if finding.status in ("warn", "fail")
     ]
     cautions += filter(None, [last_resort(first)])
-    if plan.terms.gpu_count > 1 and job.is_one_process and not plan.request.is_dev:
+    cautions += _on_several_nodes(plan, job)
+    if (
+        plan.terms.nodes == 1
+        and plan.terms.gpu_count > 1
+        and job.is_one_process
+        and not plan.request.is_dev
+    ):
         cautions.append(
             f"{plan.terms.gpu_count} GPUs are rented for one process. To use them all: "
             f"podguard run -- torchrun --nproc-per-node {plan.terms.gpu_count} SCRIPT"
         )
     processes = command_line.parse(job.task.command).processes or 0
-    if processes > plan.terms.gpu_count:
+    if processes > plan.terms.gpu_count * plan.terms.nodes:
         cautions.append(
             f"The command starts {processes} processes, and the pod has "
             f"{counted(plan.terms.gpu_count, 'GPU')}. Add --gpu-count {processes}, or start fewer."
@@ -55,6 +64,7 @@ def cautions_for(
         _off_the_volume(path, str(job.selection.root))
         for path in (*plan.results.collect, plan.results.checkpoint_dir or "")
         if path.startswith("/") and not f"{path}/".startswith(f"{plan.terms.volume_path}/")
+        if plan.software.image
     ]
     cautions += _checkpoint_left_at_home(plan.results.checkpoint_dir, job.selection)
     if plan.terms.spot and not plan.results.checkpoint_dir:
@@ -78,6 +88,17 @@ def last_resort(candidate: Candidate) -> str | None:
     if candidate.is_poor and candidate.offer.machine:
         return "No better host is on offer than one that was found to be poor."
     return None
+
+
+def _on_several_nodes(plan: Plan, job: Job) -> list[str]:
+    words, nodes = job.task.command, plan.terms.nodes
+    if nodes == 1 or plan.request.is_dev:
+        return []
+    if alone := next((w for w in words if w in ("--standalone", "--nnodes=1")), None):
+        return [f"With {alone}, each node trains alone. A plain torchrun joins all {nodes}."]
+    if job.has_a_launcher or any(_JOINS_NODES.search(line) for _, line, _ in job.lines()):
+        return []
+    return [f"Each of the {nodes} nodes runs the command alone. To join them: -- torchrun SCRIPT"]
 
 
 def _off_the_volume(path: str, project: str) -> str:

@@ -10,9 +10,11 @@ from itertools import takewhile
 
 from podguard_entrypoint.gate.facts import Build
 from podguard_entrypoint.gate.rules import libraries
+from podguard_entrypoint.gate.rules.fatal_error import MACHINE_BLAMES
 from podguard_entrypoint.gate.tables import cuda
 from podguard_entrypoint.versions import Version
 
+from .. import providers
 from ..model.attempt import Attempt, Reason
 from ..model.offer import Endpoint, Terms
 from ..model.plan import ExpectedSoftware
@@ -75,6 +77,11 @@ def constraints_of(run: Run, endpoint: Endpoint, others: Sequence[Attempt] = ())
     plan, request = run.plan, run.request
     attempts = [*others, *run.attempts]
     here = [attempt for attempt in attempts if attempt.lease.endpoint == endpoint]
+    if providers.capabilities(endpoint).spans_nodes:
+        return _for_a_cluster(run, endpoint, others)
+    # Without an image, a machine's software is its own, and says nothing of another's.
+    is_bare = providers.capabilities(endpoint).is_a_machine and not plan.terms.names_an_image
+    alike = here if is_bare else [each for each in attempts if each.lease.offer.build is None]
     faulty = [attempt for attempt in here if attempt.found_a_faulty_host]
     poor = [attempt.lease for attempt in here if attempt.reason is Reason.POOR_HOST]
     outbid = [attempt for attempt in attempts if attempt.reason is Reason.OUTBID]
@@ -86,8 +93,8 @@ def constraints_of(run: Run, endpoint: Endpoint, others: Sequence[Attempt] = ())
         endpoint=endpoint,
         seconds=request.boot_timeout + plan.planned_time,
         dollars_left=math.inf if run.budget is None else run.budget - run.cost(0),
-        min_cuda=max((_floor_after(a) for a in attempts if a.blame == "driver"), default=()),
-        unfit_archs=frozenset(filter(None, (_arch(a) for a in attempts if a.blame == "gpu"))),
+        min_cuda=max((_floor_after(a) for a in alike if a.blame == "driver"), default=()),
+        unfit_archs=frozenset(filter(None, (_arch(a) for a in alike if a.blame == "gpu"))),
         unfit_offers=frozenset(a.lease.offer.id for a in here if a.blame == "gpu"),
         sold_out=sold_out,
         faulty_machines=frozenset(attempt.lease.offer.machine or "" for attempt in faulty),
@@ -96,6 +103,22 @@ def constraints_of(run: Run, endpoint: Endpoint, others: Sequence[Attempt] = ())
         poor_places=poor_places,
         outbid_on=frozenset(attempt.lease.offer.id for attempt in outbid[-1:]),
         did_not_answer=bool(here) and here[-1].reason is Reason.UNANSWERED,
+    )
+
+
+def _for_a_cluster(run: Run, endpoint: Endpoint, others: Sequence[Attempt]) -> Constraints:
+    """Its nodes differ in ways that it does not show, so one that will not do is excluded."""
+    attempts, request = [*others, *run.attempts], run.request
+    blamed = (each for each in attempts if each.blame in MACHINE_BLAMES)
+    nodes = (node for each in blamed for node in each.blamed_nodes or [each.lease.region])
+    waits = request.keep + request.keep_on_failure
+    return Constraints(
+        software=software_of(run, others),
+        terms=run.plan.terms,
+        endpoint=endpoint,
+        seconds=request.boot_timeout + run.plan.planned_time + waits,
+        sold_out=_sold_out_and_poor(attempts, run.offers_valid_from)[0],
+        faulty_machines=frozenset(filter(None, nodes)),
     )
 
 
@@ -115,7 +138,8 @@ def software_of(run: Run, others: Sequence[Attempt] = ()) -> ExpectedSoftware:
         if attempt.swapped_torch:  # the next pod may need none, or another
             gate, saw_job_software = attempt.first_gate, not software.replaces_torch
         build = gate.survey.build if gate else Build()
-        if saw_job_software and (build.targets or build.libraries):
+        is_a_machines = attempt.lease.offer.build is not None and not software.replaces_torch
+        if saw_job_software and not is_a_machines and (build.targets or build.libraries):
             software = replace(
                 software,
                 build=build,

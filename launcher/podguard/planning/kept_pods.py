@@ -9,6 +9,7 @@ from typing import NamedTuple
 from podguard_entrypoint import archive
 from podguard_entrypoint.gate.facts import Survey
 
+from .. import providers
 from ..model.attempt import Attempt
 from ..model.offer import SHARE_OF_NOMINAL_RAM, Terms
 from ..model.plan import Plan
@@ -52,6 +53,8 @@ def choose(plan: Plan, store: Store, now: float) -> tuple[KeptPod | None, list[s
         attempt = run.attempts[-1]
         candidate = _as_an_offer(attempt, plan)
         why_not = next(_differences(plan, run, attempt, candidate), None)
+        if not (why_not or attempt.lease.has_time_for(plan.planned_time, now)):
+            why_not = "its time limit could strike before --timeout"
         if why_not is None:
             return KeptPod(run, candidate), []
         notes.append(
@@ -72,9 +75,9 @@ def _as_an_offer(attempt: Attempt, plan: Plan) -> Candidate:
 def _differences(plan: Plan, run: Run, attempt: Attempt, candidate: Candidate) -> Iterator[str]:
     had, wanted, lease = run.plan.software, plan.software, attempt.lease
     if lease.endpoint not in plan.endpoints:
-        yield f"it is at another provider, {lease.endpoint.name}"
+        yield f"it is at another provider, {lease.endpoint.label}"
     if had.image != wanted.image:
-        yield f"it has another image, {had.image}"
+        yield f"it has another image, {had.image}" if had.image else "it has no image"
     if had.image_key != wanted.image_key and wanted.image not in (had.image_key, wanted.image_key):
         yield "its image has changed since"
     yield from _other_terms(run.plan.terms, plan.terms, attempt)
@@ -88,6 +91,11 @@ def _other_terms(had: Terms, wanted: Terms, attempt: Attempt) -> Iterator[str]:
     lease, measured = attempt.lease, attempt.first_gate.survey if attempt.first_gate else Survey()
     if had.gpu_count != wanted.gpu_count:
         yield "it has another number of GPUs"
+    is_a_machine = providers.capabilities(lease.endpoint).is_a_machine
+    if is_a_machine and had.names_an_image != wanted.names_an_image:
+        yield "it has another --image"
+    if is_a_machine and (had.nodes, had.sbatch) != (wanted.nodes, wanted.sbatch):
+        yield "it has another --nodes or --sbatch"
     if (had.volume, had.volume_path) != (wanted.volume, wanted.volume_path):
         yield "it has another --volume"
     if lease.offer.bid and not wanted.spot:
@@ -96,7 +104,7 @@ def _other_terms(had: Terms, wanted: Terms, attempt: Attempt) -> Iterator[str]:
         yield f"it was rented with --cloud {had.cloud}"
     if wanted.regions and had.regions != wanted.regions and lease.region not in wanted.regions:
         yield "it is in another region"
-    if had.disk_gb < wanted.disk_gb:
+    if had.disk_gb < wanted.disk_gb and not is_a_machine:
         yield f"its disk has only {had.disk_gb} GB"
     ram = (measured.ram or 0) / 1e9 / SHARE_OF_NOMINAL_RAM
     if max(ram, had.min_ram_gb) < wanted.min_ram_gb:

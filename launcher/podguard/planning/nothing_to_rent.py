@@ -19,7 +19,7 @@ from ..model.outcome import Conclusion, Outcome
 from ..model.plan import ExpectedSoftware, GpuFilter, TorchChoice
 from ..model.run import Run
 from .constraints import Constraints, keeps_declining
-from .ranking import Candidate, Obstacle
+from .ranking import Candidate, Obstacle, software_on
 from .swaps import swap_for
 
 
@@ -59,6 +59,9 @@ def explain(
         key=lambda c: (order.index(c.obstacle or order[0]), -c.offer.price),
         default=None,
     )
+    is_own = all(providers.capabilities(each.endpoint).is_free for each in candidates)
+    if nearest and is_own and (own := _on_own_machines(nearest, candidates, gpu_filter)):
+        return own
     if nearest is None or nearest.obstacle is Obstacle.NOT_NAMED:
         wanted = " or ".join(gpu_filter.names) or "GPU"
         wider = " (with --cloud community, also on hosts outside data centres)"
@@ -66,6 +69,7 @@ def explain(
             f"`podguard gpus` lists what is{wider if constraints.terms.cloud == 'secure' else ''}"
         )
         return _no_pod(f"No {wanted}{floors} is on offer on these terms; {lists}.")
+    constraints = replace(constraints, software=software_on(nearest.offer, constraints.software))
     offer, software = nearest.offer, constraints.software
     match nearest.obstacle:
         case Obstacle.CPU:
@@ -119,6 +123,21 @@ def explain(
                 f"No suitable GPU{floors} is in stock{where}. "
                 f"Use --wait, name more with --gpu{hint}."
             )
+
+
+def _on_own_machines(
+    nearest: Candidate, candidates: list[Candidate], gpu_filter: GpuFilter
+) -> NothingToRent | None:
+    if nearest.obstacle is Obstacle.STOCK:
+        return _no_pod("Every suitable GPU is in use; --wait waits for one.")
+    if nearest.obstacle is Obstacle.NOT_NAMED:
+        there = ", ".join(dict.fromkeys(each.offer.gpu for each in candidates))
+        message = f"There is no {' or '.join(gpu_filter.names)}, only: {there}."
+        return NothingToRent(Conclusion.of(Outcome.NO_POD, message), False)
+    if nearest.obstacle is Obstacle.FAULTY:
+        message = "Without those that have failed, too few suitable GPUs are left."
+        return NothingToRent(Conclusion.blaming("host", message), False)
+    return None
 
 
 def _floors(terms: Terms) -> str:

@@ -13,7 +13,7 @@ from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.files.tree import is_within
 from podguard_entrypoint.gate.command_line import split_names
 
-from .. import data, providers
+from .. import providers
 from ..images import facts as images
 from ..job import variations
 from ..job.assembly import Job
@@ -105,13 +105,17 @@ def terms_of(request: Request) -> Terms:
         min_ram_gb=request.min_ram or 0,
         min_cpus=request.min_cpus or 0,
         min_download=request.min_download,
+        nodes=request.nodes,
+        sbatch=request.sbatch,
+        names_an_image=bool(request.image),
+        python=request.python,
     )
 
 
 def make_quote(request: Request, job: Job, store: Store) -> Quote:
     """Ask the providers, the registry and the index. Raises PodguardError, and rents nothing."""
     fitted = buckets.fitted(job)
-    admitted = search.admit(request.provider, gpu_filter_of(request), terms_of(request))
+    admitted = search.admit(request, gpu_filter_of(request), terms_of(request))
     warnings = [*admitted.notes, *_slips_in(request, job), *job.warnings]
     plan, resolution = _make_plan(request, job, fitted, admitted, warnings)
     kept, why_not = kept_pods.choose(plan, store, time.time())
@@ -153,21 +157,18 @@ def _make_plan(
 ) -> tuple[Plan, Resolution]:
     """Work out what the job needs of any pod, and add to the warnings."""
     (endpoint, *others), terms = [*admitted.providers, *admitted.down], admitted.terms
-    capabilities, name = (
-        providers.capabilities(endpoint),
-        request.image or data.load("images")["default"],
-    )
+    abilities = [providers.capabilities(each) for each in (endpoint, *others)]
     timeout = request.timeout or USUAL_TIMEOUT
-    if request.budget and not (request.timeout or capabilities.is_free):
+    if request.budget and not (request.timeout or any(each.is_free for each in abilities)):
         timeout = NO_TIMEOUT
-    image = search.learn_image(name, admitted.first, try_engine=capabilities.uses_local_images)
+    image = search.image_for(request, admitted)
     warnings += image.warnings
     if fitted:
         buckets.refuse_out_of_reach(fitted.keys, (endpoint, *others))
         warnings += buckets.cautions(fitted.keys, request.timeout or USUAL_TIMEOUT)
-    if image.private and not terms.registry_auth and not capabilities.uses_local_images:
+    if image.private and not terms.registry_auth and not abilities[0].uses_local_images:
         raise UsageError(
-            f"{name} needs a login, and podguard never uploads yours; store one with "
+            f"{image.name} needs a login, and podguard never uploads yours; store one with "
             f"{admitted.first.title} and pass its id to --registry-auth"
         )
     disk_gb, volume_path = (
@@ -182,7 +183,7 @@ def _make_plan(
     software = expected_software(image, job, resolution, request)
     software = replace(software, download_gb=software.download_gb + _fetched_gb(fitted))
     task = replace(job.task, install=installation.planned(job, image, resolution, software))
-    if terms.min_download and not capabilities.is_free:
+    if terms.min_download and not all(each.is_free for each in abilities):
         sources = sources_of(job, resolution, may_swap_torch=request.may_swap_torch)
         task = replace(task, sources=tuple(sources))
     if request.may_swap_torch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache, partial
 
@@ -97,6 +97,7 @@ def in_order(candidates: Iterable[Candidate], gpu_filter: GpuFilter) -> list[Can
         return (
             candidate.obstacle is not None,
             candidate.verdict == "fail",
+            not providers.capabilities(candidate.endpoint).is_free,
             candidate.swap is not None,
             doubt,
             candidate.is_poor,
@@ -147,6 +148,7 @@ def hints(gpu_filter: GpuFilter, constraints: Constraints) -> Hints:
 
 
 def consider(offer: Offer, gpu_filter: GpuFilter, constraints: Constraints) -> Candidate:
+    constraints = replace(constraints, software=software_on(offer, constraints.software))
     software, terms = constraints.software, constraints.terms
     swap = swap_for(software, software.build, offer.arch, offer.cuda)
     build = swap or software.build
@@ -161,17 +163,21 @@ def consider(offer: Offer, gpu_filter: GpuFilter, constraints: Constraints) -> C
     sound_regions = tuple(region for region in regions if region not in poor)
     ceiling = gpu_filter.price_ceiling
     is_free = providers.capabilities(constraints.endpoint).is_free
+    vram_floor = gpu_filter.vram_floor
+    if is_free:  # the usual floor is for what costs money
+        vram_floor = (gpu_filter.min_vram_gb or 0) if offer.vram_gb else 0
     obstacles = {
         Obstacle.NOT_NAMED: gpu_filter.names and not _is_wanted(offer, gpu_filter),
         Obstacle.CPU: software.cpu not in (None, offer.cpu),
-        Obstacle.VRAM: not is_free and offer.vram_gb < gpu_filter.vram_floor * 0.93,
+        Obstacle.VRAM: offer.vram_gb < vram_floor * 0.93,
         Obstacle.MACHINE: (offer.ram_gb or math.inf) < terms.min_ram_gb * SHARE_OF_NOMINAL_RAM
         or (offer.cpus or math.inf) < terms.min_cpus,
         Obstacle.CARD: is_too_old and not gpu_filter.names_a_gpu,
         Obstacle.BUILD: (cannot_run and _is_binding(software, gpu_filter))
         or offer.arch in constraints.unfit_archs
         or offer.id in constraints.unfit_offers,
-        Obstacle.DRIVER: () < offer.cuda < floor or (is_free and constraints.min_cuda),
+        Obstacle.DRIVER: () < offer.cuda < floor
+        or (is_free and constraints.min_cuda and not offer.cuda),
         Obstacle.PRICE: ceiling and offer.price > ceiling * terms.gpu_count,
         Obstacle.BUDGET: offer.traffic_cost >= constraints.dollars_left,
         Obstacle.FAULTY: (offer.machine and offer.machine in constraints.faulty_machines)
@@ -192,6 +198,14 @@ def consider(offer: Offer, gpu_filter: GpuFilter, constraints: Constraints) -> C
         is_poor,
         had_a_setback=offer.id in constraints.outbid_on or constraints.did_not_answer,
     )
+
+
+def software_on(offer: Offer, software: ExpectedSoftware) -> ExpectedSoftware:
+    """Return the job's software with a machine's own torch, if it runs there without an image."""
+    if offer.build is None:
+        return software
+    build = software.build if software.replaces_torch else offer.build
+    return replace(software, build=build, required_cuda=(), cpu=None)
 
 
 @cache

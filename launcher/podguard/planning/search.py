@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from podguard_entrypoint.errors import PodguardError, UsageError
 from podguard_entrypoint.gate.tables import gpus
+from podguard_entrypoint.versions import show
 
-from .. import providers
+from .. import data, providers
 from ..images import facts as images
+from ..images.guess import Contents
+from ..images.image import NoSuchImageError
 from ..model.offer import Endpoint, Terms
 from ..model.plan import GpuFilter
-from ..providers.errors import OutageError
+from ..model.request import Request
+from ..providers.errors import BadHostError, OutageError
 from ..providers.provider import Hints, Provider
 from ..system import trace
 from . import gpu_names, ranking
 from .constraints import Constraints
 from .ranking import Candidate
+
+if TYPE_CHECKING:
+    from podguard_entrypoint.protocol.machine import OwnSoftware
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -36,21 +48,30 @@ class Admitted:
         return next(iter(self.providers.values()))
 
 
-def admit(listed: str, gpu_filter: GpuFilter, terms: Terms, *, to_rent: bool = True) -> Admitted:
-    """Prove the keys and the terms. Raises only if no provider is left."""
-    registrations = providers.listed(listed)
-    endpoints = [registration.locate(os.environ) for registration in registrations]
+def admit(
+    request: Request, gpu_filter: GpuFilter, terms: Terms, *, to_rent: bool = True
+) -> Admitted:
+    """Prove the keys and the terms. Raises if no provider is left, or a host is of no use."""
+    endpoints = _endpoints_of(request)
     _check_names(endpoints, gpu_filter, terms)
     result, errors = Admitted(terms), []
-    for endpoint in endpoints:
+
+    def accept(endpoint: Endpoint) -> Provider:
+        provider = providers.connect(endpoint)
+        if to_rent and provider.capabilities.needs_certificate and not shutil.which("openssl"):
+            raise UsageError(
+                f"{provider.title} needs the openssl command, to secure the pod's port"
+            )
+        completed = provider.accept(result.terms)
+        if not provider.capabilities.is_a_machine:
+            result.terms = completed
+        return provider
+
+    for endpoint, answer in _asking(endpoints, accept):
         try:
-            provider = providers.connect(endpoint)
-            if to_rent and provider.capabilities.needs_certificate and not shutil.which("openssl"):
-                raise UsageError(
-                    f"{provider.title} needs the openssl command, to secure the pod's port"
-                )
-            result.terms = provider.accept(result.terms)
-            result.providers[endpoint] = provider
+            result.providers[endpoint] = answer()
+        except BadHostError:
+            raise
         except PodguardError as error:
             errors.append(error)
             result.notes.append(left_out(endpoint, error))
@@ -61,9 +82,31 @@ def admit(listed: str, gpu_filter: GpuFilter, terms: Terms, *, to_rent: bool = T
     return result
 
 
+def _endpoints_of(request: Request) -> list[Endpoint]:
+    chosen = providers.listed(request.provider)
+    if request.nodes > 1 and not all(each.capabilities.spans_nodes for each in chosen):
+        raise UsageError(
+            f"--nodes needs --provider slurm; {request.provider} gives a job one machine, "
+            "with up to --gpu-count GPUs"
+        )
+    folder = request.volume_and_path()[1] if (request.volume or "").startswith(":") else ""
+    return [e for each in chosen for e in each.endpoints(os.environ, request.hosts, folder)]
+
+
+def _asking(
+    endpoints: Sequence[Endpoint], ask: Callable[[Endpoint], T]
+) -> Iterator[tuple[Endpoint, Callable[[], T]]]:
+    """Yield each with what gives its answer. Machines are many and slow, so all are asked now."""
+    machines = [each for each in endpoints if providers.capabilities(each).is_a_machine]
+    with ThreadPoolExecutor(len(machines) or 1) as pool:
+        asked = {each: pool.submit(trace.carried(ask), each) for each in machines if endpoints[1:]}
+        for each in endpoints:
+            yield each, asked[each].result if each in asked else partial(ask, each)
+
+
 def left_out(endpoint: Endpoint, error: PodguardError) -> str:
     for_now = " for now" if isinstance(error, OutageError) else ""
-    return f"Going on without {endpoint.name}{for_now}: {error}."
+    return f"Going on without {endpoint.label}{for_now}: {error}."
 
 
 @dataclass
@@ -91,20 +134,22 @@ def market(
     """
     found: dict[tuple[Endpoint, str], Candidate] = {}
     result = Market()
+    by_endpoint = {each.endpoint: each for each in constraints}
+
+    def search(is_loose: bool, endpoint: Endpoint) -> list[Candidate]:
+        provider, constraint = connect(endpoint), by_endpoint[endpoint]
+        if is_loose and not provider.capabilities.hides_doubtful_offers:
+            return []
+        hints = replace(ranking.hints(gpu_filter, constraint), is_loose=is_loose)
+        return ranking.rank(provider.offers(constraint.terms, hints), gpu_filter, constraint)
+
     for is_loose in (False, True):
-        for constraint in (
-            constraint for constraint in constraints if constraint.endpoint not in result.failures
-        ):
+        left = [each for each in by_endpoint if each not in result.failures]
+        for endpoint, ranked in _asking(left, partial(search, is_loose)):
             try:
-                provider = connect(constraint.endpoint)
-                if provider.capabilities.hides_doubtful_offers or not is_loose:
-                    hints = replace(ranking.hints(gpu_filter, constraint), is_loose=is_loose)
-                    ranked = ranking.rank(
-                        provider.offers(constraint.terms, hints), gpu_filter, constraint
-                    )
-                    found |= {(constraint.endpoint, c.offer.id): c for c in ranked}
+                found |= {(endpoint, each.offer.id): each for each in ranked()}
             except PodguardError as error:
-                result.failures[constraint.endpoint] = error
+                result.failures[endpoint] = error
         result.candidates = ranking.in_order(found.values(), gpu_filter)
         if not with_doubtful and any(not candidate.is_poor for candidate in result.usable):
             break
@@ -129,6 +174,38 @@ def learn_image(name: str, provider: Provider, *, try_engine: bool = False) -> i
         return images.learn(name, try_engine=try_engine, registry_url=provider.registry)
     except PodguardError as error:
         raise UsageError(str(error)) from None
+
+
+def image_for(request: Request, admitted: Admitted) -> images.ImageFacts:
+    """Return what the job starts from: an image or, if nothing may be rented, a machine's own."""
+    endpoints = [*admitted.providers, *admitted.down]
+    name = request.image or data.load("images")["default"]
+    if not all(providers.capabilities(each).is_a_machine for each in endpoints):
+        rented = (
+            each for each in admitted.providers.values() if not each.capabilities.is_a_machine
+        )
+        provider = next(rented, admitted.first)
+        return learn_image(name, provider, try_engine=provider.capabilities.uses_local_images)
+    if not request.image:
+        return _as_an_image(admitted.first.own_software(request.python), admitted.first.title)
+    try:  # its Docker has logins and images of its own
+        return replace(images.learn(name, try_engine=not endpoints[0].url), private=False)
+    except NoSuchImageError as error:
+        return images.ImageFacts(name, key="", warnings=(f"Unless Docker has it there: {error}.",))
+
+
+def _as_an_image(own: OwnSoftware, title: str) -> images.ImageFacts:
+    build = own.build
+    contents = Contents(show(build.python_version[:2]), own.glibc, env=dict(own.variables))
+    return images.ImageFacts(
+        name="",
+        key="",
+        build=build,
+        basis="read",
+        source=f"{build.python} on {title}",
+        cpu=build.platform.partition("-")[2],
+        contents=replace(contents, lacks_torch=not build.torch),
+    )
 
 
 def _check_names(endpoints: list[Endpoint], gpu_filter: GpuFilter, terms: Terms) -> None:

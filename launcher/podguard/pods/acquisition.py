@@ -36,6 +36,7 @@ def prepare(
         env=env | provider.pod_env(),
         port=PORT,
         min_cuda=lease.min_cuda,
+        run=lease.payer,
     )
 
 
@@ -79,8 +80,9 @@ def recover(pod: LeasedPod) -> bool:
                 lease.late_pod_until = clock.now() + (timeouts.late_pod if lag else 0)
                 return False
         if waited >= lag + timeouts.delete:
+            billing = "" if pod.provider.capabilities.is_free else " and be billing"
             raise UnconfirmedError(
-                f"A pod named {lease.name} may exist and be billing, but "
+                f"A pod named {lease.name} may exist{billing}, but "
                 f"{pod.provider.title} cannot be asked. Run `podguard sweep` once it can."
             )
         clock.sleep(timeouts.retry * 3)

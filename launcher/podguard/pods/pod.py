@@ -127,5 +127,6 @@ class LeasedPod:
         if facts != (lease.seen, lease.key_id, lease.address):
             lease.seen, lease.key_id, lease.address = facts
             lease.region = pod.region or lease.region
+            lease.time_limit = pod.time_limit or lease.time_limit
             lease.host_cuda = pod.cuda or lease.host_cuda
             self.holder.save()

@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-import ast
 import base64
 import hashlib
 import json
 import ssl
 import subprocess
-import zlib
 from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
 from podguard_entrypoint import archive
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.own_pod import SelfTermination
-from podguard_entrypoint.protocol import messages, wire
+from podguard_entrypoint.protocol import wire
+
+from ..system.shell import python_command
 
 _LONGEST_WAIT_FOR_LAUNCHER = 600
 _LONGEST_VALUE = 250  # Vast.ai's specification hints at 256
-_FIND_PYTHON = (
-    "cd /;"  # the image's working directory may have a json.py of its own
-    "for p in python3 python /opt/conda/bin/python /opt/*venv*/bin/python /venv/*/bin/python;do "
-    '"$p" -c "import sys,zlib;sys.exit(sys.version_info<(3,8))" 2>/dev/null&&'
-    'exec "$p" -c "$1";done;'
-    f"echo {messages.NO_PYTHON_MARKER};"
-    'sleep "$PODGUARD_POD_WAIT"'  # exiting would restart the container and flood its log
-)
 
 
 class LoaderSettings(NamedTuple):
@@ -41,11 +32,8 @@ class LoaderSettings(NamedTuple):
 
 @cache
 def start_command() -> tuple[str, ...]:
-    """Return a command of one line, whose loader has no white space that a provider could cut."""
-    loader = resources.files("podguard_entrypoint").joinpath("agent/loader.py").read_text("utf-8")
-    packed = base64.b64encode(zlib.compress(_shrunk(loader).encode(), 9))
-    code = f"exec(__import__('zlib').decompress(__import__('base64').b64decode({packed!r})))"
-    return ("/bin/sh", "-c", _FIND_PYTHON, "podguard", code)
+    # Exiting would restart the container and flood its log.
+    return python_command("agent/loader.py", without='sleep "$PODGUARD_POD_WAIT"')
 
 
 def variables(
@@ -108,16 +96,3 @@ def _spread(name: str, text: str) -> dict[str, str]:
     encoded = base64.b64encode(data + b"\n" * (-len(data) % 3)).decode()  # which needs no padding
     starts = enumerate(range(0, len(encoded), _LONGEST_VALUE))
     return {f"{name}{n}": encoded[start : start + _LONGEST_VALUE] for n, start in starts}
-
-
-def _shrunk(source: str) -> str:
-    """Drop docstrings, comments and annotations."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.FunctionDef) and ast.get_docstring(node):
-            del node.body[0]
-        if isinstance(node, ast.FunctionDef):
-            node.returns = None
-        elif isinstance(node, ast.arg):
-            node.annotation = None
-    return ast.unparse(tree)

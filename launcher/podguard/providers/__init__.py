@@ -12,14 +12,16 @@ from podguard_entrypoint.errors import UsageError
 from ..model.offer import Endpoint
 from ..system import trace
 from ..system.clock import Clock, Timeouts
-from . import docker, runpod, sim, vast
+from . import docker, local, runpod, sim, slurm, ssh, vast
 from .provider import Capabilities
 from .registration import Registration
 
 if TYPE_CHECKING:
     from .provider import Provider
 
-_BUILT_IN = (runpod.REGISTRATION, vast.REGISTRATION, docker.REGISTRATION, sim.REGISTRATION)
+_BUILT_IN = tuple(each.REGISTRATION for each in (runpod, vast, local, ssh, slurm, docker, sim))
+FOR_HOSTS = ssh.REGISTRATION.name
+"""The provider that is meant by --host alone."""
 _TRACED = (
     "accept",
     "offers",
@@ -33,7 +35,7 @@ _TRACED = (
     "balance",
 )
 _LONGEST_TRACE = 800
-_REGISTERED = {each.name: each for each in _BUILT_IN}
+_REGISTERED: dict[str, Registration] = {each.name: each for each in _BUILT_IN}
 
 
 def register(registration: Registration) -> None:
@@ -55,9 +57,8 @@ def listed(names: str) -> list[Registration]:
     words = dict.fromkeys(word.strip().lower() for word in names.split(",") if word.strip())
     chosen = [named(word) for word in words or [names]]
     for each in chosen:
-        if len(chosen) > 1 and (
-            each.capabilities.is_simulated or each.capabilities.uses_local_images
-        ):
+        can = each.capabilities
+        if len(chosen) > 1 and (can.is_simulated or can.uses_local_images or can.spans_nodes):
             raise UsageError(f"the provider {each.name} cannot be combined with another")
     return chosen
 

@@ -50,3 +50,7 @@ class BadRequestError(ProviderError):
 
 class BadImageError(BadRequestError):
     exit_code = EXIT_CODES["image"]
+
+
+class BadHostError(RefusedError):
+    """One of the user's own machines cannot be used as it is, which only they can change."""

@@ -6,11 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from podguard_entrypoint.own_pod import SelfTermination
 from podguard_entrypoint.versions import Version
 
 from ..model.offer import Offer, Terms
+
+if TYPE_CHECKING:
+    from podguard_entrypoint.protocol.machine import OwnSoftware
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class Capabilities:
     """Whether a request may wait for a machine, for which time nothing bills."""
     is_free: bool = False
     """Whether the machines are the user's own, which are taken as they are."""
+    is_a_machine: bool = False
+    """Whether a pod is a guest there. Without --image, its job then runs over the machine's own
+    Python. Once stopped, it starts again without GPUs."""
+    spans_nodes: bool = False
     is_simulated: bool = False
     has_volumes: bool = True
     uses_local_images: bool = False
@@ -69,10 +77,16 @@ class PodRequest:
     env: dict[str, str] = field(repr=False)
     port: int
     min_cuda: Version = ()
+    run: str = ""
+    seconds: float = 0
+    """How long it may be needed."""
+    avoided_machines: tuple[str, ...] = ()
 
 
 class PodState(StrEnum):
     QUEUED = "queued"
+    IMPOSSIBLE = "impossible"
+    """It is in a queue that it will never leave."""
     STARTING = "starting"
     RUNNING = "running"
     STOPPED = "stopped"
@@ -97,6 +111,10 @@ class Pod:
     address: str | None = None
     """Of the agent, once it is known. It is a URL, unless the registration has its own `reach`."""
     message: str = field(default="", compare=False)
+    time_limit: float | None = None
+    """The seconds after which the provider takes it back."""
+    was_cancelled: bool = False
+    """Whether somebody has ended it on purpose, with the provider's own tools."""
 
 
 class Provider(ABC):
@@ -112,6 +130,8 @@ class Provider(ABC):
     """Image tags that the provider resolves itself, and that no registry knows."""
     advice_for_a_full_host = ""
     """How else the user can start a stopped pod, if its host has no GPU free."""
+    goes_on_billing = ""
+    """What to tell the user of a machine that podguard does not end."""
 
     @abstractmethod
     def accept(self, terms: Terms) -> Terms:
@@ -148,6 +168,10 @@ class Provider(ABC):
     def balance(self) -> float | None:
         """Return the prepaid dollars left, if they can be read."""
         return None
+
+    def own_software(self, python: str | None) -> OwnSoftware:
+        """Return what a job finds without an image, in this Python or the one with torch."""
+        raise NotImplementedError("a provider without this must not claim `is_a_machine`")
 
     def self_termination(self) -> SelfTermination:
         """Return the calls with which a pod ends itself. `${NAME}` stands for its variable."""

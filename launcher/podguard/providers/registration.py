@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.web import is_url
@@ -60,6 +60,17 @@ class Registration:
     """Those that `locate` reads, apart from podguard's own. A schedule keeps them."""
     gpu_names: Callable[[], Iterable[str]] = tuple
     """Yields the provider's own names for GPUs, which --gpu accepts as they are."""
+    hosts: Callable[[Sequence[str]], Sequence[str]] | None = None
+    """Is given the names in --host, and returns those of its endpoints. Raises UsageError."""
+
+    def endpoints(
+        self, variables: Mapping[str, str], hosts: Sequence[str], folder: str
+    ) -> list[Endpoint]:
+        """`folder` is where a machine is to keep its runs."""
+        endpoint = self.locate(variables)
+        if self.capabilities.is_a_machine:
+            endpoint = replace(endpoint, folder=folder)
+        return [replace(endpoint, url=h) for h in self.hosts(hosts)] if self.hosts else [endpoint]
 
     def open(self, endpoint: Endpoint, key: str, clock: Clock, timeouts: Timeouts) -> Provider:
         provider = self.connect(endpoint, key, clock, timeouts)

@@ -30,7 +30,7 @@ def list_offers(request: Request) -> OfferList:
     gpu_filter = replace(
         gpu_filter_of(request), min_vram_gb=request.min_vram or 0, max_price=max_price
     )
-    admitted = search.admit(request.provider, gpu_filter, terms_of(request), to_rent=False)
+    admitted = search.admit(request, gpu_filter, terms_of(request), to_rent=False)
     terms, is_simulated = admitted.terms, any(map(providers.is_simulated, admitted.providers))
     software, notes = ExpectedSoftware(request.image or ""), list(admitted.notes)
     if is_simulated:

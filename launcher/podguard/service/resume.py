@@ -9,6 +9,7 @@ from typing import Any
 
 from podguard_entrypoint.errors import UsageError
 
+from .. import providers
 from ..job import variables
 from ..job.buckets import urls
 from ..model import secrets
@@ -36,6 +37,10 @@ def completed(settings: Settings, store: Store) -> tuple[Request, list[str]]:
     resumed = (each for each in OPTIONS if Trait.NOT_RESUMED not in each.traits)
     names = [each.name for each in resumed] if was_stored else ["checkpoint_dir"]
     options = {name: getattr(earlier, name) for name in names if name not in anew}
+    has_only_a_host = "host" in anew and "provider" not in anew
+    if has_only_a_host and not any(each.hosts for each in providers.listed(earlier.provider)):
+        request, anew = replace(request, provider=providers.FOR_HOSTS), anew | {"provider"}
+        options.pop("provider", None)
     notes = [*_drop_what_is_of_another_provider(options, earlier, request, anew), *warnings]
     is_elsewhere = earlier.folder.is_dir() and not request.folder.samefile(earlier.folder)
     if is_elsewhere and not request.script:  # this folder's settings file is another project's

@@ -47,9 +47,22 @@ def resolve(given: Mapping[str, Any], not_from_files: Collection[str] = ()) -> S
     anew = {**_from_variables(given), **given}
     if "gpu" in anew and "gpu_count" not in anew and gpu_names.parse(anew["gpu"])[1]:
         of_files.pop("gpu_count", None)  # the count in --gpu is the nearer one
+    if "host" in of_files | anew and not {"provider", "resume"} & (of_files | anew).keys():
+        (anew if "host" in anew else of_files)["provider"] = providers.FOR_HOSTS
     request = Request(**of_files | anew, settings_files=tuple(map(str, files)))
+    if "provider" in of_files | anew or not request.resume:
+        _refuse_what_its_providers_lack(request, given)
     warnings = [*_overridden_tables(of_files, anew, files), *_misspelt_variables()]
     return Settings(request, frozenset(anew), warnings)
+
+
+def _refuse_what_its_providers_lack(request: Request, given: Collection[str]) -> None:
+    """A settings file may hold these for another day, but who types one means it."""
+    chosen = providers.listed(request.provider)
+    if "host" in given and not any(each.hosts for each in chosen):
+        raise UsageError(f"--host is for --provider ssh or slurm, not {request.provider}")
+    if "sbatch" in given and not any(each.capabilities.spans_nodes for each in chosen):
+        raise UsageError(f"--sbatch is for --provider slurm, not {request.provider}")
 
 
 def variables_of_job(name: str) -> tuple[str, ...]:

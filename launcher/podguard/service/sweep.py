@@ -39,7 +39,7 @@ def sweep(store: Store, accounts: Accounts, *, dry_run: bool = False) -> Iterato
             yield from sweeper.sweep(endpoint, own)
         except PodguardError as error:
             if any(_is_in_doubt(run, endpoint) for run in own):  # otherwise it is no news
-                yield Swept("unchecked", None, None, f"{endpoint.name}: {error}")
+                yield Swept("unchecked", None, None, f"{endpoint.label}: {error}")
 
 
 def _may_have_a_pod(run: Run) -> bool:
@@ -59,11 +59,17 @@ def _endpoints_of(run: Run) -> list[Endpoint]:
 def _endpoints_to_ask(run: Run) -> list[Endpoint]:
     """Return where a run may still have pods.
 
-    An ended run on the simulator is not worth starting one for: its pods ended with it.
+    An ended run on the simulator is not worth starting one for: its pods ended with it. Nor
+    is it worth a login to a machine, where no pod comes back.
     """
     if _may_have_a_pod(run):
-        return _endpoints_of(run)
-    return [lease.endpoint for lease in run.leases if not providers.is_simulated(lease.endpoint)]
+        return [each for each in _endpoints_of(run) if not _is_a_bystander(run, each)]
+    endpoints = (each.endpoint for each in run.leases if not _is_a_bystander(run, each.endpoint))
+    return [each for each in endpoints if not providers.is_simulated(each)]
+
+
+def _is_a_bystander(run: Run, endpoint: Endpoint) -> bool:
+    return providers.capabilities(endpoint).is_a_machine and not _is_in_doubt(run, endpoint)
 
 
 @dataclass

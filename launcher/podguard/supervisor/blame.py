@@ -32,8 +32,9 @@ from .context import AttemptContext
 from .events import Diagnosis
 
 _OUT_OF_RAM = "The kernel killed a process of the job, because the pod had run out of RAM."
-_OF_THE_HOST_ALONE = ("gpu", "vram", "health", "smoke.ptx", "gate")
+_OF_THE_HOST_ALONE = ("gpu", "vram", "health", "smoke.ptx", "gate", "nodes")
 _FROM_OUTSIDE: tuple[int, ...] = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_BETWEEN_GPUS = ("smoke.all_reduce", "smoke.nodes")
 _SHORTAGES = ("host-memory", "disk-full")
 _OLD_DRIVER = "driver-too-old"
 
@@ -48,12 +49,15 @@ def accept_first_gate(context: AttemptContext, report: Report) -> bool:
         context.report(events.Rejected(report.findings, None))
         return False
     context.report(events.GateReported(report, is_first=True), save=False)
-    shows_the_image = not (plan.task.python or context.attempt.taken_from)
+    is_bare = context.lease.offer.build is not None
+    shows_the_image = not (plan.task.python or context.attempt.taken_from or is_bare)
     if (build.targets or build.cpu_only) and plan.software.image_key and shows_the_image:
         known_builds.remember(plan.software.image_key, build, "an earlier pod's gate")
     speaks_for_the_job = plan.task.runs_images_torch or not report.survey.gpus
     failures = [f for f in report.failures if speaks_for_the_job or f.check in _OF_THE_HOST_ALONE]
-    faulty = (uuids(other) for other in context.other_attempts() if other.found_a_faulty_host)
+    # Of several nodes, the one that was surveyed need not be the one that failed.
+    whole = (other for other in context.other_attempts() if not other.blamed_nodes)
+    faulty = (uuids(other) for other in whole if other.found_a_faulty_host)
     if "gpu" not in plan.software.allowed and any(each & uuids(context.attempt) for each in faulty):
         again = Finding("gpu", "fail", "This GPU has failed before.", blame="host")
         context.report(events.Rejected((*failures, allowances.with_the_way_past(again)), "host"))
@@ -92,7 +96,7 @@ def announce_pass(context: AttemptContext, report: Report) -> None:
     text = f"The gate passed: {proof}." if steps else "The gate could run no kernel."
     if steps and report.is_of_an_earlier_run:
         text = "The gate passed: the GPU still works, and its software has not changed."
-    between = (f for f in report.findings if f.check == "smoke.all_reduce" and f.status == "pass")
+    between = (f for f in report.findings if f.check in _BETWEEN_GPUS and f.status == "pass")
     text = " ".join([text, *(finding.message for finding in between)])
     # A step that was skipped with something to show has begun, and could not be finished.
     doubts = [

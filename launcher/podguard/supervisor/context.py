@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..model.store import Cancellation, Store
 from ..planning.constraints import Constraints, for_each_provider
 from ..pods.channel import Channel
 from ..pods.pod import Accounts, LeasedPod
-from ..providers.provider import Provider
+from ..providers.provider import Pod, Provider
 from ..system import trace
 from ..system.clock import Clock, Timeouts
 from ..system.database import StoreError
@@ -191,6 +192,12 @@ class AttemptContext(RunContext):
             self.save()
         if notice:
             self.say(notice.event, notice.text, notice.level, notice.findings)
+
+    def follows_a_cancellation(self, pod: Pod) -> bool:
+        """Cancel the run if somebody has cancelled its pod, or it would only get another."""
+        if pod.was_cancelled and not self.cancellation:
+            self.store.request_cancel(self.run.id, signal.SIGTERM)
+        return pod.was_cancelled
 
     def may_delete(self, reach: Reach = Reach.POSSIBLE) -> bool:
         return permissions.may_delete(self.attempt, self.plan, self.cancellation, reach)

@@ -56,6 +56,8 @@ def _conclusion_of(last: Attempt) -> Conclusion:
         return Conclusion.blaming(last.blame, last.message)
     lost = Conclusion.of(Outcome.LOST, last.message)
     advice = "With --checkpoint-dir or --restartable, the job would have moved to another."
+    if last.lease.time_limit:
+        advice = "With --checkpoint-dir it goes on in another; --sbatch=--time= asks for longer."
     return lost.adding(advice) if last.reason is Reason.LOST else lost
 
 
@@ -75,6 +77,8 @@ def _at_limit(run: Run, now: float) -> Conclusion | None:
     interruptions = run.interruptions
     if interruptions >= MAX_INTERRUPTIONS:
         message = f"The job was outbid {interruptions} times; see --on-demand-after."
+        if not run.plan.terms.spot:
+            message = f"The job was interrupted {interruptions} times; --resume goes on with it."
         return Conclusion.of(Outcome.NO_POD, message)
     if run.attempts_used >= request.max_attempts:
         message = f"No attempt is left under --max-attempts {request.max_attempts}."

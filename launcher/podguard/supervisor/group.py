@@ -5,6 +5,7 @@ A request gives a group of one run, or of a batch's jobs. Each is driven by a th
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 
 from podguard_entrypoint.gate.rules.fatal_error import MACHINE_BLAMES
@@ -19,6 +20,7 @@ class Group:
         self.budget = budget
         self.spare: list[str] = []
         """The runs whose kept pods any of the others may take, the latest first."""
+        self.turn_to_choose = threading.Lock()
         self._open: dict[str, Run] = {}
         self._spent = 0.0
         self._past_attempts: list[tuple[tuple[str, ...], Attempt]] = []

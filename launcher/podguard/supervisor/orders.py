@@ -38,7 +38,8 @@ def for_the_loader(context: AttemptContext) -> LoaderSettings:
 
 def configuration(context: AttemptContext) -> calls.Configure:
     task, floor = context.plan.task, context.plan.terms.min_download * 1e6
-    is_measured = task.sources and not context.attempt.taken_from
+    is_free = providers.capabilities(context.lease.endpoint).is_free
+    is_measured = task.sources and not (context.attempt.taken_from or is_free)
     return calls.Configure(
         job_of(context.run, context.attempt),
         _settings(context),
@@ -50,6 +51,7 @@ def configuration(context: AttemptContext) -> calls.Configure:
 def job_of(run: Run, attempt: Attempt) -> JobOrder:
     plan, task = run.plan, secrets.without_masks(run.plan.task)
     moved = (a.number for a in run.attempts if a.reason is Reason.REJECTED and a.job_started)
+    is_free, offer = providers.capabilities(attempt.lease.endpoint).is_free, attempt.lease.offer
     return JobOrder(
         run=run.id,
         attempt=attempt.number,
@@ -60,12 +62,13 @@ def job_of(run: Run, attempt: Attempt) -> JobOrder:
         require=task.require,
         smoke=task.smoke,
         gpus=plan.terms.gpu_count,
-        vram_gb=attempt.lease.offer.vram_gb,
+        vram_gb=(plan.gpu_filter.min_vram_gb or 0) if is_free else offer.vram_gb,
         superseded=max(moved, default=0),
         resume_args=task.resume_args,
         resumes=plan.resumes_from,
         allow=plan.software.allowed,
-        is_on_own_machine=providers.capabilities(attempt.lease.endpoint).is_free,
+        is_on_own_machine=is_free,
+        nodes=plan.terms.nodes,
     )
 
 

@@ -80,6 +80,8 @@ def may_keep(attempt: Attempt, plan: Plan, cancellation: Cancellation | None) ->
     is_between_runs = attempt.stage in (Stage.TAKING, Stage.OFFERING)
     if not plan.pools_its_pod or is_between_runs or attempt.holds_results:
         return False
+    if attempt.lease.has_lost_its_gpus:
+        return False
     if cancellation and (cancellation.discard or cancellation.signal != signal.SIGINT):
         return False
     is_the_jobs_fault = attempt.reason is Reason.REJECTED and attempt.blame in ("image", "config")

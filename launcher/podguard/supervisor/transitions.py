@@ -6,6 +6,7 @@ with a pod, and `decisions` what follows once an attempt has ended.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from podguard_entrypoint import durations
 from podguard_entrypoint.gate.report import Blame, Finding
 from podguard_entrypoint.protocol.messages import Ending, Failure
 
+from .. import providers
 from ..model.attempt import (
     Attempt,
     Exited,
@@ -36,7 +38,7 @@ from .decisions import finish_message, limit_message
 from .permissions import Reach
 
 _DISK_FULL = "The pod's disk is full; raise --disk."
-_POD_FAILURES = (Reason.LOST, Reason.OUTBID, Reason.REJECTED)
+_POD_FAILURES = (Reason.LOST, Reason.OUTBID, Reason.INTERRUPTED, Reason.REJECTED)
 _LIMITS = {
     Ending.CANCELLED: Reason.CANCELLED,
     Ending.BUDGET: Reason.BUDGET,
@@ -66,6 +68,10 @@ def transition(
     if isinstance(event, events.ResultEvent):
         return rules.for_the_results(event)
     return rules.for_the_pod(event)
+
+
+def _nodes_of(findings: Iterable[Finding]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.node for each in findings if each.node))
 
 
 @dataclass(frozen=True)
@@ -244,7 +250,8 @@ class _Rules:
     def _rejected(self, failures: tuple[Finding, ...], blame: Blame | None) -> Transition:
         message = next(f.message for f in failures if blame in (None, f.blame or "config"))
         reason = Reason.REJECTED if blame else Reason.DEFECT
-        return self._end(reason, message, blame=blame, findings=failures)
+        rules = self._with(blamed_nodes=_nodes_of(failures))
+        return rules._end(reason, message, blame=blame, findings=failures)
 
     def _agent_failed(self, failure: Failure, then: Stage | None = None) -> Transition:
         """An error in the agent is the host's only if its disk failed. Otherwise it is ours."""
@@ -301,7 +308,11 @@ class _Rules:
         status, failure = event.status, event.status.failure or Failure("")
         match status.ending:
             case Ending.FINISHED:
-                return self._finished(status.exit_code or 0, event.diagnosis)
+                nodes = _nodes_of(event.diagnosis.findings) or (
+                    *filter(None, [status.failed_node]),
+                )
+                rules = self._with(blamed_nodes=self.attempt.blamed_nodes or nodes)
+                return rules._finished(status.exit_code or 0, event.diagnosis)
             case Ending.FAILED:
                 return self._agent_failed(failure, then)
             case Ending.SETUP_FAILED:
@@ -320,12 +331,21 @@ class _Rules:
                 reason = _LIMITS[ending]
                 return self._end(reason, limit_message(reason, self.plan), then=then)
             case Ending.INTERRUPTED:
-                reason = Reason.OUTBID if self.attempt.lease.offer.bid else Reason.LOST
-                message = "The container was stopped or restarted under the job."
-                return self._end(reason, message, then=then)
+                return self._interrupted(then)
         # The job may have finished, so it must not run again.
         message = f"podguard does not know the ending that its agent reports, {status.ending!r}."
         return self._end(Reason.DEFECT, message, then=then)
+
+    def _interrupted(self, then: Stage | None) -> Transition:
+        lease = self.attempt.lease
+        reason = Reason.OUTBID if lease.offer.bid else Reason.LOST
+        message = "The container was stopped or restarted under the job."
+        if providers.capabilities(lease.endpoint).spans_nodes:
+            reason = Reason.INTERRUPTED if self.plan.results.checkpoint_dir else reason
+            message = "The allocation has ended under the job."
+        elif providers.capabilities(lease.endpoint).is_a_machine:
+            message = "The job was ended from outside, as by a restart of its machine."
+        return self._end(reason, message, then=then)
 
     def _finished(self, code: int, diagnosis: events.Diagnosis) -> Transition:
         if self.attempt.is_diagnosed:  # before the pod was stopped

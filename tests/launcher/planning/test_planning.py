@@ -116,6 +116,7 @@ def test_every_reason_has_a_next_step():
         Reason.CUT_OFF,
         Reason.OVERPRICED,
         Reason.OUTBID,
+        Reason.INTERRUPTED,
         Reason.POOR_HOST,
         Reason.NOT_NEEDED,
     }

@@ -39,6 +39,8 @@ def test_an_option_means_the_same_as_a_flag_a_variable_and_in_a_file(option, mon
     texts = {getattr(option_values, name): text for name, text in usual.items()}
     text = (option.kind.choices or [texts.get(option.kind, "7")])[-1]
     text = "vast" if option.name == "provider" else text
+    if option.name == "sbatch":
+        monkeypatch.setenv("PODGUARD_PROVIDER", "slurm")
     flag = [f"--{option.key}"] if option.kind is option_values.SWITCH else [f"--{option.key}", text]
     expected = request_for(flag)
     assert getattr(expected, option.name) != option.default

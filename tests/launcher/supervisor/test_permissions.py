@@ -61,6 +61,7 @@ RUNS_AGAIN = {
     Reason.POOR_HOST: _CUT_SHORT,
     Reason.LOST: _CUT_SHORT,
     Reason.OUTBID: _CUT_SHORT,
+    Reason.INTERRUPTED: _CUT_SHORT,
     Reason.REJECTED: _UNLESS_SUCCEEDED,
     Reason.CANCELLED: _NO_JOB_YET,
     Reason.REFUSED: _NEVER,

@@ -26,7 +26,7 @@ def rent_both(cloud, stuck):
     quote = quote_for(["job.py"], Store())
     context = RunContext(launch.commit(quote, Store(), "id"), Store(), Accounts(Clock(), TIMEOUTS))
     for candidate in sorted(quote.usable, key=lambda each: each.offer.gpu):
-        rental.create(context, candidate, quote.plan.terms)
+        rental.create(context, candidate, context.constraints()[0])
     return simulator
 
 

@@ -37,7 +37,7 @@ def describe(quote: Quote, stream: IO[str]) -> str:
         ("Settings", ", ".join(reversed(plan.request.settings_files))),
         ("Pod", plan.takes_from and f"The one that run {plan.takes_from} has kept"),
         ("Resumes", _resumes_line(plan.request)),
-        ("Image", plan.software.image),
+        ("Image", _image_line(quote)),
         ("Build", _build_line(quote)),
         ("Packages", ", ".join(map(_package_words, _gpu_packages(quote).items())) or None),
         ("Python", _python_line(quote)),
@@ -102,7 +102,7 @@ def offers_table(
         columns["SPEED"] = [f"~{speed:.2f}" if speed else "unknown" for speed in estimates]
     if with_providers:
         columns["PROVIDER"] = [candidate.endpoint.name for candidate in candidates]
-    if not (offers and all(offer.machine for offer in offers)):
+    if not (offers and all(offer.machine and offer.stock != "none" for offer in offers)):
         columns["STOCK"] = [offer.stock for offer in offers]
     if any(offer.machine for offer in offers):
         columns["MACHINE"] = [
@@ -156,6 +156,7 @@ def as_json(quote: Quote) -> dict[str, Any]:
         "settings_files": list(plan.request.settings_files),
         "unjudged": _unjudged(quote),
         "gpu_count": plan.terms.gpu_count,
+        "nodes": plan.terms.nodes,
         "budget_usd": plan.request.budget,
         "timeout_seconds": plan.timeout if plan.has_a_timeout else None,
         "inputs": [
@@ -226,9 +227,19 @@ def _provider_line(quote: Quote) -> str:
     return titles
 
 
+def _image_line(quote: Quote) -> str:
+    plan = quote.plan
+    has_a_machine = any(providers.capabilities(each).is_a_machine for each in plan.endpoints)
+    if has_a_machine and plan.software.image and not plan.terms.names_an_image:
+        return f"{plan.software.image}, if a pod is rented"
+    return plan.software.image
+
+
 def _build_line(quote: Quote) -> str:
     software = quote.plan.software
     if not software.build.torch:
+        if software.source and not (software.image or software.replaces_torch):
+            return f"no PyTorch in {software.source}"
         return "not known yet; the gate will read it in the pod"
     line = f"{software.build.label}, {software.basis} from {software.source}"
     pinning = quote.resolution.torch_pinned_by if software.replaces_torch else ()
@@ -296,6 +307,8 @@ def _left_out(quote: Quote) -> Iterator[str]:
 
 def _limits_line(quote: Quote) -> str:
     request, parts = quote.plan.request, [counted(quote.plan.terms.gpu_count, "GPU")]
+    if (nodes := quote.plan.terms.nodes) > 1:
+        parts[0] += f" on each of {nodes} nodes"
     if quote.plan.has_a_timeout:
         parts.append(f"--timeout {durations.show(quote.plan.timeout)}")
     if request.is_dev:
@@ -310,7 +323,9 @@ def _limits_line(quote: Quote) -> str:
 
 
 def _worst_case_line(quote: Quote) -> str:
-    request = quote.plan.request
+    request, abilities = quote.plan.request, map(providers.capabilities, quote.plan.endpoints)
+    if all(each.is_free for each in abilities):
+        return f"{dollars(0)}, since nothing is rented"
     if quote.worst_case == request.budget:
         return f"{dollars(quote.worst_case)}, the --budget"
     each = dollars(quote.worst_case / request.max_attempts / quote.jobs)

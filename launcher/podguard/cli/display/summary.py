@@ -14,6 +14,7 @@ from podguard_entrypoint import durations
 from ... import providers
 from ...model.attempt import Attempt, Reason
 from ...model.batch import Batch
+from ...model.lease import Lease
 from ...model.outcome import Outcome
 from ...model.run import Run, RunState
 from ...system.text import plain
@@ -33,7 +34,7 @@ def closing_words(run: Run) -> str:
     }
     if run.plan.other_endpoints:
         columns["PROVIDER"] = [lease.endpoint.name for lease in leases]
-    columns["POD"] = [str(lease.pod_id) for lease in leases]
+    columns["POD"] = [*map(_place, leases)]
     columns["RESULT"] = [_result(attempt) for attempt in attempts]
     figures = {"SECONDS": [f"{attempt.billed_seconds(now):.0f}" for attempt in attempts]}
     if any(attempt.traffic_cost for attempt in attempts):
@@ -156,6 +157,12 @@ def _summary(run: Run) -> str | None:
     if used.peak_ram:
         parts.append(f"up to {size(used.peak_ram)} of RAM")
     return f"The job used {', '.join(parts)}." if parts else None
+
+
+def _place(lease: Lease) -> str:
+    """On a user's machines, the host or the nodes say more than the pod's name."""
+    is_a_machine = providers.capabilities(lease.endpoint).is_a_machine
+    return (is_a_machine and (lease.offer.machine or lease.region)) or str(lease.pod_id)
 
 
 def _result(attempt: Attempt) -> str:

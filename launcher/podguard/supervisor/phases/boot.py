@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from podguard_entrypoint import durations
+from podguard_entrypoint.gate.report import Finding
 
 from ...model.lease import LeaseState
 from ...pods import acquisition
@@ -110,11 +111,17 @@ class _BootWatch:
         known_address, pod = self._pod.lease.address, self._pod.look()
         if pod is None:
             return events.PodGone() if self._pod.absence_is_certain() else None
+        if self.context.follows_a_cancellation(pod):
+            return None
+        if pod.state is PodState.IMPOSSIBLE:
+            return events.Rejected((Finding("settings", "fail", pod.message),), "config")
         if pod.state is PodState.QUEUED:
             self.context.doing("Waiting in the queue", pod.message)
             return None
         if self._is_queued:
             acquisition.leave_queue(self._pod)
+            if pod.region and self._pod.provider.capabilities.spans_nodes:
+                _tell_of_the_allocation(self.context, pod)
             self._begin()
         is_new_address = pod.address not in (None, known_address)
         # Not every provider logs restarts, but the state or the port shows them.
@@ -156,3 +163,13 @@ class _BootWatch:
             if now - self._up_since >= self.context.timeouts.port:
                 return events.HostFailed("The container runs, but its port never answers.")
         return None
+
+
+def _tell_of_the_allocation(context: AttemptContext, pod: Pod) -> None:
+    plan, limit = context.plan, pod.time_limit
+    text = f"The job has {pod.region}{f' for {durations.show(limit)}' if limit else ''}."
+    if limit and limit < plan.timeout and not (plan.results.checkpoint_dir or plan.request.is_dev):
+        advice = "That ends it before --timeout; with --checkpoint-dir it would go on afterwards."
+        context.say("allocated", f"{text} {advice}", "warning")
+    else:
+        context.say("allocated", text)

@@ -64,7 +64,10 @@ class Contact:
                 raise ProviderError(OTHER_KEY)
         except ProviderError as error:
             self._running_since = None
-            if waited >= context.timeouts.offline:
+            may_move = self._pod.provider.capabilities.is_a_machine and context.plan.other_endpoints
+            if may_move and not context.attempt.job_started and waited >= context.timeouts.port:
+                context.report(events.HostFailed(f"The machine stopped answering ({error})."))
+            elif waited >= context.timeouts.offline:
                 message = f"Neither the pod nor its provider answers ({error})."
                 raise HoldError(Conclusion.of(Outcome.UNREACHABLE, message)) from None
             return
@@ -77,6 +80,9 @@ class Contact:
                 deliveries.note_pod_gone(context, may_have_left=silent_for >= waits)
         elif pod.state is PodState.STOPPED:
             context.lease.stop_billing(now)
+            if pod.message and self._pod.provider.capabilities.queues:
+                context.say("stopped", pod.message, "warning")
+            context.follows_a_cancellation(pod)
             may_be_its_own_doing = silent_for >= context.request.linger
             context.report(events.PodFoundStopped(self._was_running and not may_be_its_own_doing))
         elif event := self._while_it_runs(pod):

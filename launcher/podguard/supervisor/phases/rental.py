@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import secrets
 from collections.abc import Iterable
@@ -11,9 +12,9 @@ from podguard_entrypoint import durations, versions
 from podguard_entrypoint.errors import PodguardError
 from podguard_entrypoint.gate import targets
 
+from ... import providers
 from ...model.attempt import Attempt
 from ...model.lease import Lease, LeaseState
-from ...model.offer import Terms
 from ...model.outcome import Conclusion, Outcome
 from ...model.run import Run
 from ...planning import nothing_to_rent, ranking, search
@@ -30,17 +31,27 @@ from ..context import AttemptContext, HoldError, RunContext
 from ..decisions import for_error
 
 _PRICE_TOLERANCE = 1.1  # a pod's price may include its disks
+_SOONER_ON_OWN_MACHINES = 6
 
 
 def rent(context: RunContext) -> None:
-    run, plan = context.run, context.run.plan
     late_pods.delete_any(context)
+    # On the user's machines, all jobs of a batch would reach for the same GPU.
+    takes_turns = any(providers.capabilities(each).is_a_machine for each in context.plan.endpoints)
+    with context.group.turn_to_choose if takes_turns else contextlib.nullcontext():
+        failure = _rent_the_best(context)
+    if failure:
+        wait_or_end(context, *failure)
+
+
+def _rent_the_best(context: RunContext) -> tuple[Conclusion, float] | None:
+    """Return why there is nothing to rent, if so, and for how long to wait for that to change."""
+    run, plan = context.run, context.run.plan
     constraints = context.constraints()
     try:
         market = search.market(context.to_rent_from, plan.gpu_filter, constraints)
     except PodguardError as error:
-        wait_or_end(context, for_error(error), _wait_for_outage(context, [error]))
-        return
+        return for_error(error), _wait_for_outage(context, [error])
     _tell_what_changed(context, market.candidates, constraints[0])
     for failure in market.failures.items():
         context.say_once("provider-left-out", search.left_out(*failure))
@@ -48,8 +59,8 @@ def rent(context: RunContext) -> None:
         if not keeps_declining(run, candidate.endpoint):
             if warning := last_resort(candidate):
                 context.say_once("last-resort", warning)
-            create(context, candidate, constraints[0].terms)
-            return
+            create(context, candidate, constraints[0])
+            return None
     why_nothing = nothing_to_rent.after_refusals(
         run, nothing_to_rent.explain(market.candidates, plan.gpu_filter, constraints[0])
     )
@@ -57,7 +68,7 @@ def rent(context: RunContext) -> None:
     for absent in _absences(run, market):
         conclusion = conclusion.adding(absent)
     wait = plan.request.wait if why_nothing.waiting_may_help else 0
-    wait_or_end(context, conclusion, _wait_for_outage(context, market.failures.values()) or wait)
+    return conclusion, _wait_for_outage(context, market.failures.values()) or wait
 
 
 def _wait_for_outage(context: RunContext, errors: Iterable[PodguardError]) -> float:
@@ -82,6 +93,9 @@ def _tell_what_changed(
         archs = ", ".join(targets.ordered(offer.arch or "unknown" for offer in unfit))
         text = f"Dropped {counted(len(unfit), 'offer')} that would fail too ({archs})."
         context.say("replanned", text)
+    elif last and last.blame and providers.capabilities(constraints.endpoint).spans_nodes:
+        nodes = ", ".join(sorted(constraints.faulty_machines))
+        context.say("replanned", f"Submitting again{f', without {nodes}' if nodes else ''}.")
     elif last and last.blame == "driver":
         level = versions.show(constraints.min_cuda)
         context.say("replanned", f"Asking for a host whose driver has CUDA {level} or later.")
@@ -103,6 +117,8 @@ def wait_or_end(context: RunContext, conclusion: Conclusion, seconds: float) -> 
     context.doing("Waiting for a GPU")
     # Vast.ai counts the rows that an account reads in a day, so a long wait asks less often.
     pause = min(max(context.timeouts.stock_poll, (clock.now() - since) / 10), left)
+    if all(providers.capabilities(each).is_a_machine for each in run.plan.endpoints):
+        pause = min(pause / _SOONER_ON_OWN_MACHINES, context.timeouts.stock_poll)
     run.waiting_since, run.offers_valid_from = since, clock.now() + pause
     context.save()
     until = clock.awake() + pause
@@ -114,7 +130,7 @@ def wait_or_end(context: RunContext, conclusion: Conclusion, seconds: float) -> 
             return
 
 
-def create(owner: RunContext, candidate: Candidate, terms: Terms) -> None:
+def create(owner: RunContext, candidate: Candidate, constraints: Constraints) -> None:
     """Begin an attempt by renting its pod."""
     run, number = owner.run, len(owner.run.attempts) + 1
     lease = Lease(
@@ -129,7 +145,8 @@ def create(owner: RunContext, candidate: Candidate, terms: Terms) -> None:
     # On a network volume, the job goes on in the folder in which it began.
     folder = next((each.pod_folder for each in run.attempts if each.job_started), None)
     run.attempts.append(Attempt(run.id, number, lease, pod_folder=folder))
-    context, terms = owner.of(run.attempts[-1]), replace(terms, regions=candidate.regions)
+    context = owner.of(run.attempts[-1])
+    terms = replace(constraints.terms, regions=candidate.regions)
     try:
         loader = orders.for_the_loader(context)
         request = acquisition.prepare(context.pod, run.plan.software.image, terms, loader)
@@ -137,6 +154,8 @@ def create(owner: RunContext, candidate: Candidate, terms: Terms) -> None:
         run.attempts.pop()  # nothing has been stored or sent
         raise
     try:
+        avoided = tuple(filter(None, constraints.faulty_machines))
+        request = replace(request, seconds=constraints.seconds, avoided_machines=avoided)
         acquisition.create(context.pod, request)
     except errors.UnclearCreateError as error:
         context.say("unclear", f"{error}; looking for the pod by its name.", "warning")
@@ -171,8 +190,20 @@ def _rented(context: AttemptContext) -> None:
     how = "Queued for" if lease.state is LeaseState.QUEUED else how
     where, price = f" in {lease.region}" if lease.region else "", lease.price
     where += f" from {context.pod.provider.title}" if plan.other_endpoints else ""
-    context.say("rented", f"{how} {lease.offer.gpu}{where} at ${price:.2f}/h: pod {lease.pod_id}.")
+    text = f"{how} {lease.offer.gpu}{where} at ${price:.2f}/h: pod {lease.pod_id}."
+    if context.pod.provider.capabilities.is_a_machine:
+        text = _taken(context)
+    context.say("rented", text)
     context.run.waiting_since = None
     ceiling = plan.gpu_filter.price_ceiling
     if ceiling and price > ceiling * plan.terms.gpu_count * _PRICE_TOLERANCE:
         context.report(events.Overpriced())
+
+
+def _taken(context: AttemptContext) -> str:
+    offer, terms, title = context.lease.offer, context.plan.terms, context.pod.provider.title
+    gpus = f"{terms.gpu_count} x {offer.gpu}" if terms.gpu_count > 1 else offer.gpu
+    if offer.machine:
+        return f"Took {gpus} on {title}, GPU {offer.machine.rpartition(':')[2]}."
+    nodes = f" on each of {terms.nodes} nodes" if terms.nodes > 1 else ""
+    return f"Queued for {gpus}{nodes} with {title}: job {context.lease.name}."

@@ -59,6 +59,9 @@ def take(context: AttemptContext) -> None:
 def _obstacle_to_waiting(context: AttemptContext, seconds: float) -> str | None:
     if seconds <= 0:
         return "its time is up"
+    plan = context.plan
+    if plan.job and not context.lease.has_time_for(plan.planned_time, context.clock.now()):
+        return "its time limit could strike before the next job's --timeout"
     try:
         obstacle, context.lease.was_entered = context.channel().call(calls.Keep(seconds))
     except AgentError as error:

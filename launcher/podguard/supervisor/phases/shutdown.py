@@ -24,6 +24,7 @@ from ..permissions import Reach
 
 _FAULTY_FOR = 24 * 3600
 _TRIES_WHEN_OUTBID = 4
+_WAYS_OUT = "`podguard sweep` tries again, and `podguard cancel --discard` forgets it."
 _EXIT_CODES: dict[Reason | None, int] = {
     Reason.TIMEOUT: EXIT_LIMIT,
     Reason.IDLE: EXIT_LIMIT,
@@ -35,20 +36,34 @@ _EXIT_CODES: dict[Reason | None, int] = {
 def delete(context: AttemptContext) -> None:
     pod, lease = context.pod, context.lease
     context.doing("Deleting the pod")
+    # A machine may be gone for good. If it is not, a pod without a job removes itself.
+    may_move_on = context.plan.other_endpoints and not context.attempt.job_started
+    may_forget = pod.provider.capabilities.is_a_machine and (context.may_discard or may_move_on)
+    patience = context.timeouts.provider_poll if may_forget else None
     try:
-        release(pod, context.channel(), keep_disk=False)
+        release(pod, context.channel(), keep_disk=False, seconds=patience)
     except UnconfirmedError as problem:
+        if may_forget:
+            pod.move(LeaseState.GONE)
+            text = f"The run's folder on {pod.provider.title} is given up, and may remain"
+            context.say("forgotten", f"{text}: {problem}.", "warning")
+            return
         message = (
             f"Pod {pod.id} could not be confirmed gone and may still be billing: {problem}. "
             f"Run `podguard sweep`, or delete it in {pod.provider.title}'s console."
         )
+        if pod.provider.capabilities.is_a_machine:
+            message = f"The run's folder could not be removed: {problem}. {_WAYS_OUT}"
         raise HoldError(Conclusion.of(Outcome.POD_NOT_GONE, message)) from None
     is_shunned = context.attempt.found_a_faulty_host and not pod.provider.capabilities.is_free
     if is_shunned and lease.offer.machine:
         until = context.clock.now() + _FAULTY_FOR
         context.store.mark_faulty(lease.endpoint.url, lease.offer.machine, until)
     pod.move(LeaseState.GONE)
-    context.say("deleted", f"Pod {pod.id} is deleted, and {pod.provider.title} confirms it.")
+    text = f"Pod {pod.id} is deleted, and {pod.provider.title} confirms it."
+    if pod.provider.capabilities.is_a_machine:
+        text = f"The run's processes and folder are gone. {pod.provider.goes_on_billing}".strip()
+    context.say("deleted", text)
 
 
 def stop(context: AttemptContext) -> None:
@@ -78,8 +93,12 @@ def start_again(context: AttemptContext) -> None:
         deliveries.adopt_receipt(context)
     if lease.state is LeaseState.STOPPED and context.attempt.starts_left:
         is_in_doubt = isinstance(context.attempt.job, Unknown)
+        lease.has_lost_its_gpus = context.pod.provider.capabilities.is_a_machine
         context.report(events.StartTried(is_in_doubt and _was_cut_off_with_all_sent(context)))
-        context.say("reviving", "The pod is stopped; trying to start it, to fetch what it holds.")
+        text = "The pod is stopped; trying to start it, to fetch what it holds."
+        if lease.has_lost_its_gpus:
+            text = "The run's processes have ended; fetching what they have left."
+        context.say("reviving", text)
     if lease.state is LeaseState.STARTING:
         _start(context)
     elif lease.state is LeaseState.STOPPED:
@@ -95,7 +114,8 @@ def _not_stopped(context: AttemptContext, problem: str) -> None:
     elif not capabilities.can_stop and capabilities.is_free:
         _hold_with_results(context, f"Pod {pod.id} holds the results, and is left as it is.")
     else:
-        message = f"Pod {pod.id} holds results and could not be stopped, so it is still billing"
+        message = f"Pod {pod.id} holds results and could not be stopped"
+        message += "" if capabilities.is_free else ", so it is still billing"
         raise HoldError(Conclusion.of(Outcome.POD_NOT_GONE, f"{message}: {problem}."))
 
 
@@ -103,7 +123,8 @@ def _not_started(context: AttemptContext) -> None:
     """The job may have finished between our last look and the stop. Only the log can tell."""
     if not context.may_delete(Reach.UNSTARTABLE):
         message = f"Pod {context.pod.id} is stopped and holds the results."
-        _hold_with_results(context, f"{message} Its disk goes on billing.")
+        is_free = context.pod.provider.capabilities.is_free
+        _hold_with_results(context, message if is_free else f"{message} Its disk goes on billing.")
     # On a network volume, the next pod finds the marker and only collects.
     is_in_doubt = context.attempt.reason is None and not context.plan.terms.volume
     context.report(events.Unstartable(_logged_exit_code(context) if is_in_doubt else None))

@@ -152,7 +152,9 @@ class _Worker:
 
     def _advance(self, status: Status, is_drained: bool) -> None:
         context, phase = self._context, status.phase
-        if phase == AgentPhase.NEW:
+        if phase == AgentPhase.NEW and context.lease.has_lost_its_gpus:
+            context.report(events.PodFoundStopped())
+        elif phase == AgentPhase.NEW:
             self._channel.call(orders.configuration(context))
         elif phase == AgentPhase.GATING and context.attempt.taken_from:
             self._upload(status)  # it has passed this gate before, so the two can overlap
