@@ -16,6 +16,7 @@ GROUPS = (
     "images",
     "keeping",
     "logs",
+    "machines",
     "runs",
     "searching",
     "sessions",

@@ -12,15 +12,16 @@ from tests.support import GUARD
 from tests.support.buckets import s3_server
 from tests.support.rentals import share_compiled_code
 
-from .harness import play
-from .schedules import draw
+from .seeds import draw, play
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos")
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--step", type=int, default=1, help="5, with --first 3, plays only batches")
+    parser.add_argument(
+        "--step", type=int, default=1, help="5 plays SSH hosts from 1, batches from 3"
+    )
     parser.add_argument("--jobs", type=int, default=4 * (os.cpu_count() or 1))
     options = parser.parse_args()
     for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -35,7 +36,7 @@ def main():
         ProcessPoolExecutor(options.jobs, spawning, share_compiled_code) as pool,
     ):
         for seed, (complaints, figures) in zip(
-            seeds, pool.map(partial(play, s3=s3), map(draw, seeds)), strict=True
+            seeds, pool.map(partial(play, s3=s3), seeds), strict=True
         ):
             totals.update(
                 figures, schedules=1, failed=bool(complaints), must_finish=draw(seed).must_finish

@@ -3,20 +3,25 @@
 import contextlib
 import itertools
 import os
+import random
 import signal
+import subprocess
 import sys
 import threading
 import time
 from dataclasses import replace
 from types import SimpleNamespace
 
+from podguard import providers
 from podguard.cli.dev import dev as dev_command
 from podguard.cli.request_options import given_in
 from podguard.job.buckets import proof as _proving  # noqa: F401
 from podguard.model import run_files
+from podguard.model.offer import Endpoint
 from podguard.model.plan import NewLimits
 from podguard.model.store import Store
 from podguard.pods.pod import Accounts
+from podguard.providers.machines import link
 from podguard.providers.runpod import provider as _runpod  # noqa: F401  # loaded before the forks
 from podguard.providers.vast import provider as _vast  # noqa: F401
 from podguard.service import dev, extension, launch, watchers
@@ -29,6 +34,7 @@ from podguard.system.clock import Clock, Timeouts
 from podguard.system.database import StoreError
 from podguard_entrypoint.errors import PodguardError
 from podguard_entrypoint.files import s3 as _s3  # noqa: F401
+from tests.support import conformance
 from tests.support.disks import fill
 from tests.support.plans import quote_for
 from tests.support.records import attempt_of, run_of
@@ -83,6 +89,13 @@ def extend(folder, env, safeguard, run_id):
             extension.extend(store, store.find(KEEPER), NewLimits(keep=3))
         else:
             extension.request(store, store.find_run_or_batch(run_id), NewLimits(timeout=3600))
+
+
+def start_a_foreign_pod(folder, env, safeguard, host):
+    """Be another launcher of the same user's, whose pod has one of the host's GPUs."""
+    _enter(folder, env, safeguard)
+    provider = providers.connect(Endpoint("ssh", host))
+    provider.create(conformance.request_for(provider, ""))
 
 
 def run_another(folder, env, safeguard, run_id):
@@ -184,6 +197,8 @@ def _count_steps(at, state):
             (state / "reserve").unlink()
         if steps == at.get("fill the disk"):
             fill(state)
+        if steps in at.get("cut", ()):  # before, in or after the next call
+            threading.Timer(random.choice([0, 0.002, 0.01, 0.05]), _cut_connections).start()
         if steps == at.get("kill"):
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -202,3 +217,13 @@ def _count_steps(at, state):
     Store.save, Store.save_batch = counted(Store.save), counted(Store.save_batch)
     Store.change_idle = counted(Store.change_idle)
     transport.request = counted(transport.request, lambda _, url: not url.endswith("/status"))
+    link.Link.call = counted(
+        link.Link.call, lambda _, call, *__: not getattr(call, "path", "").endswith("/status")
+    )
+
+
+def _cut_connections():
+    """Kill each `ssh` that this process has started, with its proxy."""
+    for pid in subprocess.getoutput(f"pgrep -x -P {os.getpid()} ssh").split():
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(int(pid), signal.SIGKILL)

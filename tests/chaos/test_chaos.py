@@ -7,6 +7,7 @@ from podguard.providers.sim.apis.vast import SimulatedVast
 from podguard.providers.sim.scenario import Fault
 from podguard.system.safeguards import BY_NAME
 
+from . import own_machines
 from .harness import play
 from .safeguards import SAFEGUARDS
 from .schedules import Schedule, draw
@@ -17,6 +18,17 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("seed", range(0, 48, 4))
 def test_a_schedule_breaks_no_promise(seed, s3):
     assert play(draw(seed), s3)[0] == []
+
+
+@pytest.mark.parametrize("seed", range(1, 21, 5))
+def test_a_schedule_on_ssh_hosts_breaks_no_promise(seed):
+    assert own_machines.play(own_machines.draw(seed))[0] == []
+
+
+def test_the_judge_of_ssh_hosts_notices_lost_results():
+    schedule = own_machines.HostSchedule(afterwards="crash")
+    complaints = own_machines.play(schedule, "collect before delete")[0]
+    assert "results were lost or wrong" in " ".join(complaints)
 
 
 def test_an_outbid_job_moves_on_although_its_log_cannot_be_read(monkeypatch, s3):

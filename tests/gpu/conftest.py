@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support import GUARD, ROOT
+from tests.support.machines import all_gpus
 
 
 @pytest.fixture(autouse=True)
@@ -11,3 +12,10 @@ def isolated(tmp_path, monkeypatch):
     folders = [str(GUARD), str(ROOT / "entrypoint"), os.environ.get("PYTHONPATH")]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, folders)))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def gpu():
+    if not (gpus := all_gpus()):
+        (pytest.fail if os.environ.get("TEST_NEEDS_GPU") else pytest.skip)("needs a GPU")
+    return gpus[0]

@@ -24,7 +24,6 @@ from podguard_entrypoint.gate.kernels import nccl
 from podguard_entrypoint.gate.kernels.steps import UNDER_LOAD, Setting, Step
 from podguard_entrypoint.gate.kernels.workers import Patience, Workers
 from podguard_entrypoint.gate.probes import command as commands
-from podguard_entrypoint.gate.probes.host import HostProbe
 from podguard_entrypoint.gate.probes.software import SoftwareProbe
 from podguard_entrypoint.gate.report import Finding, render, render_finding
 from podguard_entrypoint.gate.rules import libraries
@@ -33,7 +32,7 @@ from podguard_entrypoint.gate.tables import packages
 from podguard_entrypoint.gate.tables.gpus import figures_of
 from podguard_entrypoint.gate.targets import capability
 from tests.support import ROOT, driver_answers, parts, run, write
-from tests.support.machines import environment, gate
+from tests.support.machines import all_gpus, environment, gate
 
 pytestmark = pytest.mark.gpu
 
@@ -45,18 +44,6 @@ PROGRAM = """
 __global__ void kernel() {}
 int main() { kernel<<<1, 1>>>(); int e = cudaGetLastError(); printf("%d", e); return e != 0; }
 """
-
-
-def all_gpus():
-    with contextlib.closing(HostProbe(60)) as probe:
-        return probe.result().gpus
-
-
-@pytest.fixture
-def gpu():
-    if not (gpus := all_gpus()):
-        (pytest.fail if os.environ.get("TEST_NEEDS_GPU") else pytest.skip)("needs a GPU")
-    return gpus[0]
 
 
 def timed(title, *arguments):

@@ -9,8 +9,8 @@ from . import eventually
 
 
 def request_for(provider, image):
-    terms = provider.accept(Terms())
-    offer = provider.offers(terms, Hints())[0]
+    terms = provider.accept(Terms(names_an_image=bool(image)))
+    offer = next(each for each in provider.offers(terms, Hints()) if each.stock != "none")
     command = ("/bin/sh", "-c", 'echo "said $WORD $1"; exec sleep 600', "sh", "it's $1")
     name = f"podguard-test-{secrets.token_hex(4)}"
     return PodRequest(name, image, offer, terms, command, {"WORD": "hello"}, 8723)
@@ -38,7 +38,7 @@ def a_pod_runs_its_command_stops_starts_and_is_deleted(provider, image):
 
 
 def the_list_has_every_pod_by_name(provider, image):
-    requests = [request_for(provider, image) for _ in range(3)]
+    requests = (request_for(provider, image) for _ in range(3))
     created = {request.name: provider.create(request).id for request in requests}
     assert created.items() <= {pod.name: pod.id for pod in provider.pods()}.items()
     for pod in created.values():

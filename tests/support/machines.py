@@ -1,5 +1,6 @@
 """Simulated cards, and Python environments that only claim to hold a torch."""
 
+import contextlib
 import json
 import os
 import site
@@ -7,6 +8,7 @@ import sys
 import venv
 from pathlib import Path
 
+from podguard_entrypoint.gate.probes.host import HostProbe
 from podguard_entrypoint.gate.tables.gpus import figures_of
 
 from . import CARD, run, write
@@ -71,3 +73,8 @@ class Verdict:
 
 def gate(*arguments, env=None, before=()):
     return Verdict(run(*before, *ENTRYPOINT, "--json", *arguments, env=env))
+
+
+def all_gpus():
+    with contextlib.closing(HostProbe(60)) as probe:
+        return probe.result().gpus

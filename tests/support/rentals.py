@@ -145,17 +145,14 @@ def results():
     return {name: path.read_bytes() for name, path in files}
 
 
-def supervisor_of(run_id):
-    def find():
-        listing = subprocess.run(
-            ["ps", "-axww", "-o", "pid=,args="], capture_output=True, text=True
-        )
-        lines = listing.stdout.splitlines()
-        return next(
-            (int(line.split()[0]) for line in lines if f"supervisor {run_id}" in line), None
-        )
+def supervisors_of(run_id):
+    listing = subprocess.run(["ps", "-axww", "-o", "pid=,args="], capture_output=True, text=True)
+    lines = listing.stdout.splitlines()
+    return [int(line.split()[0]) for line in lines if f"supervisor {run_id}" in line]
 
-    return eventually(find)
+
+def supervisor_of(run_id):
+    return eventually(lambda: supervisors_of(run_id))[0]
 
 
 def count_traffic(simulator):

@@ -15,21 +15,25 @@ from podguard import providers
 from podguard.model.offer import Endpoint
 from podguard.model.store import Store
 from podguard.providers.docker.provider import DockerProvider
+from podguard.providers.machines.link import link_to
 from podguard.providers.sim.pod import SimulatedPod
 from podguard_entrypoint import archive
 from tests.support import ROOT, conformance, eventually, run, write
 from tests.support.drawn_jobs import Direct, at_home, draw
 from tests.support.engines import SITE, import_image, root_file_system, running_engine
+from tests.support.hosts import USER, Network
 from tests.support.machines import card
 from tests.support.proxies import intercepting_proxy
 from tests.support.registries import Registry
 from tests.support.rentals import (
     attempts,
+    kill_the_launcher,
     last_checkpoint,
     podguard,
     podguard_json,
     results,
     run_job,
+    start_job,
     supervise_here,
 )
 
@@ -320,6 +324,40 @@ def test_what_ssh_complains_of_is_passed_on(over_ssh):
 @pytest.mark.parametrize("check", conformance.CHECKS)
 def test_the_provider_conforms(engine, check):
     check(providers.connect(Endpoint("docker", engine.host)), "shell")
+
+
+@pytest.fixture
+def host_with_docker(engine, monkeypatch):
+    """A host behind sshd, whose user may use the engine and is not root."""
+    socket = Path(engine.host.removeprefix("unix://"))
+    socket.parent.chmod(0o711), os.chown(socket, USER, USER)
+    with Network() as network:
+        monkeypatch.setenv("PATH", network.variables["PATH"])
+        env = {"DOCKER_HOST": engine.host}
+        yield network.add("alpha", torch=False, env=env, binds=[socket.parent])
+        assert (network.hosts["alpha"].pods(), engine.containers.list(all=True)) == ([], [])
+
+
+@pytest.mark.parametrize("check", conformance.CHECKS[:1])
+def test_a_host_conforms_with_an_image(host_with_docker, check):
+    link_to.cache_clear()
+    check(providers.connect(Endpoint("ssh", "alpha")), "shell")
+
+
+def test_with_an_image_a_job_runs_in_docker_on_the_host(engine, host_with_docker, serve):
+    variables = "".join(f"\nENV {name} {json.dumps(value)}" for name, value in on_card().items())
+    registry = serve(lambda _: (404, {}, b"{}")).removeprefix("http://")
+    image = build(engine, f"FROM bare{variables}", f"{registry}/only-there")
+    ports, volumes = run("ss", "-Hltn", "sport", "8723").stdout, engine.volumes.list()
+    source = "import os, time; open(os.path.expanduser('~/result'), 'w').write(os.getcwd())"
+    options = ("--host", "alpha", "--image", image, "--linger", "1s")
+    process, run_id = start_job(f"{source}; print('ready'); time.sleep(4)", *options)
+    assert run("ss", "-Hltn", "sport", "8723").stdout == ports
+    kill_the_launcher(process, run_id)
+    eventually(lambda: not engine.containers.list())
+    assert podguard("attach", run_id).returncode == 0
+    assert results() == {"_elsewhere/home/result": b"/workspace/.podguard/run/job"}
+    assert engine.volumes.list() == volumes
 
 
 def test_a_job_runs_in_an_unmodified_container(engine):

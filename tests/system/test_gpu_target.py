@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import site
 from pathlib import Path
 
 import pytest
@@ -41,3 +42,12 @@ def test_it_installs_nothing_and_writes_the_drivers_answers_out(tmp_path):
     assert (done.returncode, "\n8 passed" in done.stdout) == (0, True), done.stdout + done.stderr
     recording = json.loads((tmp_path / "answers/nvidia-a40-580.65.06.json").read_text())
     assert driver_answers.replay(recording)["gpus"][0]["name"] == "NVIDIA A40"
+
+
+def test_it_does_a_whole_run_where_the_launcher_can(tmp_path):
+    filesystem.unpack(image := ImageSpec(torch="2.8.0+cu128"), tmp_path)
+    settings = card(torch=image.torch, host_packages=site.getsitepackages())
+    settings["PYTEST_ADDOPTS"] = "-k test_local_run"
+    python = f"PYTHON={tmp_path}/usr/local/bin/python"
+    done = run(shutil.which("make"), "-C", ROOT, "test-gpu", python, env=settings)
+    assert (done.returncode, "\n1 passed" in done.stdout) == (0, True), done.stdout + done.stderr
