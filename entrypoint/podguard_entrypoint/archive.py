@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import io
 import re
 import zipfile
@@ -19,7 +20,7 @@ def build(*, small: bool = False) -> bytes:
     """Return this package as a zip file that Python can run.
 
     By default files are stored: zlib's output differs by version, and a Python may lack it.
-    A `small` one is compressed, and holds the gate without the agent and the roots.
+    A `small` one is compressed, and holds the gate without the agent, the roots and docstrings.
     """
     package = Path(__file__).parent
     files = {
@@ -28,7 +29,9 @@ def build(*, small: bool = False) -> bytes:
         for path in package.rglob(pattern)
         if not (small and _ONLY_FOR_RUNS.match(path.relative_to(package).as_posix()))
     }
-    if not small:
+    if small:
+        files = {n: _without_docstrings(c) if n.endswith(".py") else c for n, c in files.items()}
+    else:
         files[f"{package.name}/{roots.FILE}"] = roots.read()
     buffer = io.BytesIO()
     buffer.write(b"#!/usr/bin/env python3\n")
@@ -38,6 +41,17 @@ def build(*, small: bool = False) -> bytes:
             member.create_system, member.external_attr = 3, 0o100644 << 16
             archive.writestr(member, content, zipfile.ZIP_DEFLATED if small else None)
     return buffer.getvalue()
+
+
+def _without_docstrings(source: bytes) -> bytes:
+    """Every line keeps its number."""
+    lines = source.split(b"\n")
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
+            first, last = node.lineno - 1, node.end_lineno or node.lineno
+            empty = lines[first][: node.col_offset] + b'""'
+            lines[first:last] = [empty, *[b""] * (last - first - 1)]
+    return b"\n".join(lines)
 
 
 if __name__ == "__main__":
