@@ -141,7 +141,7 @@ def assemble(
         arguments=tuple(fill(word, first) for word in request.arguments),
         env=tuple(fill(text, first) for text in request.env),
     )
-    never_upload = _never_uploaded(Path(results.folder))
+    never_upload = {Path(results.folder): Stays.RESULTS, home.home(): Stays.SECRET}
     fetched = proven.files - proven.inherited if proven else ()
     job = _read_project(filled, varied, fetched, never_upload, checked_in)
     if earlier:
@@ -198,13 +198,6 @@ def _proven_buckets(
     return proof.prove(inputs, output, checkpoint_from, results_from)
 
 
-def _never_uploaded(results: Path) -> dict[Path, Stays]:
-    """Return our own state, and what runs have put into the folder for results."""
-    names = os.listdir(results) if results.is_dir() else ()
-    of_runs = (results / name for name in names if (home.home() / "runs" / name).is_dir())
-    return {home.home(): Stays.SECRET, **dict.fromkeys(of_runs, Stays.RESULTS)}
-
-
 def _read_project(
     request: Request,
     varied: Variations | None,
@@ -219,8 +212,8 @@ def _read_project(
     checked = checked_in(root)
     includes = [*request.include, *([str(root / script)] if script else [])]
     env_files = [request.folder / name for name in request.env_file]
-    never = dict.fromkeys(_among(fetched, root), Stays.REPLACED)
-    never |= {**never_upload, **dict.fromkeys(env_files, Stays.SECRET)}
+    never = {**never_upload, **dict.fromkeys(_among(fetched, root), Stays.REPLACED)}
+    never |= dict.fromkeys(env_files, Stays.SECRET)
     selection = select(root, includes, never, request.folder, checked, _volume_of(request))
     start = () if request.is_dev else commands.start_of(selection, place, request.arguments)
     command = (*start, *request.arguments)

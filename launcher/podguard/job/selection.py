@@ -22,6 +22,7 @@ from podguard_entrypoint.files.tree import folders_of
 from podguard_entrypoint.gate.facts import NOTHING
 from podguard_entrypoint.gate.tables import load
 
+from ..system import home
 from ..system.text import MAX_DEPTH
 from . import credentials
 from .listing import GitListing, list_project
@@ -140,6 +141,7 @@ def select(
 ) -> Selection:
     """Choose what git would commit. What `includes` names, seen from `here`, goes along too.
 
+    Of a folder that is `never` to go for its results, only those of runs stay.
     `checked` has the stamps of files that are known to hold no secret, and need not be read.
     """
     selection = Selection(root)
@@ -190,8 +192,9 @@ class _Walker:
         self, selection: Selection, never: Mapping[str, Stays], checked: Mapping[str, str]
     ) -> None:
         self._selection = selection
-        self._never = never
-        self._folders_with_such = set(map(os.path.dirname, never))
+        self._for_results = {path for path, why in never.items() if why is Stays.RESULTS}
+        self._never = {path: never[path] for path in never.keys() - self._for_results}
+        self._folders_with_such = {*map(os.path.dirname, self._never), *self._for_results}
         self._checked = checked
 
     def repository(self, path: str, prefix: str) -> None:
@@ -269,6 +272,9 @@ class _Walker:
         """Add a file, link or folder, or return why it stays."""
         if entry.path in self._never:
             return self._never[entry.path]
+        is_among_results = self._for_results and os.path.dirname(entry.path) in self._for_results
+        if is_among_results and (home.home() / "runs" / entry.name).is_dir():
+            return Stays.RESULTS  # asked only now, since another run may just have made it
         if stat.S_ISDIR(entry.status.st_mode):
             return self._take_folder(entry, name, listed)
         is_tracked = listed is not None and name in listed.tracked

@@ -27,6 +27,17 @@ def selected(*includes, root="."):
     return set(selection.select(Path(root).resolve(), includes).files)
 
 
+def test_results_that_arrive_while_the_project_is_read_stay_too(cloud, monkeypatch):
+    def after_another_run(*arguments):
+        write({"outputs/1a2b3c4d/model.pt": "", "../state/runs/1a2b3c4d/debug.log": ""})
+        return list_project(*arguments)
+
+    cloud(), write({"job.py": ""})
+    list_project = selection.list_project
+    monkeypatch.setattr(selection, "list_project", after_another_run)
+    assert dry_run("job.py").left_out == ["outputs/1a2b3c4d"]
+
+
 def test_ignore_files_rule_their_folders_and_secrets_stay_at_home():
     write(
         {
