@@ -86,7 +86,7 @@ class LivePod:
 
 def rent(context, quote):
     for candidate in quote.usable[:5]:
-        create(context, candidate, quote.plan.terms)
+        create(context, candidate, context.constraints()[0])
         while (attempt := context.run.current) and attempt.phase is not Stage.WORKING:
             phases.advance(context)
         if context.run.current:
