@@ -29,7 +29,7 @@ if sys.argv[2] == "untimed":
 sys.exit(run_gate(Options(python=sys.argv[1])).exit_code)"""
 SAMPLER = """\
 import os, sys, time
-from podguard_entrypoint.agent import output, state, usage
+from podguard_entrypoint.agent import marks, output, state, usage
 from podguard_entrypoint.gate.check import Options, run_gate
 from podguard_entrypoint.gate.probes import processes
 job, window = int(sys.argv[1]), int(sys.argv[2])
@@ -37,7 +37,7 @@ os.mkdir("../attempt")
 pod = state.AgentState("../attempt")
 pod.second_gate = run_gate(Options(kernels="none"))
 log = output.Output("../attempt/output", pod.changed)
-usage.Sampler(pod, log, processes.Family(job, "no mark"), is_job=True)
+usage.Sampler(pod, log, processes.Family(job, marks.Mark("NONE").is_on), is_job=True)
 def used():
     children = [each for each in processes.all_but() if each.parent == os.getpid()]
     return time.process_time() + sum(each.cpu_seconds for each in children)

@@ -13,7 +13,7 @@ from ..gate.probes.processes import Family
 from ..protocol.messages import GRACE, Ending, Usage
 from . import clock
 from .output import Output
-from .sessions import MARK, Sessions
+from .sessions import Sessions
 from .state import AgentState
 from .usage import INTERVAL, Sampler, without_editors
 
@@ -29,7 +29,7 @@ def stay_open(state: AgentState, output: Output, sessions: Sessions) -> None:
 
 
 def _family_of(sessions: Sessions) -> Family:
-    return Family(_NO_SESSION, f"{MARK}={sessions.mark}")
+    return Family(_NO_SESSION, sessions.mark.is_on)
 
 
 def _wait_for_an_ending(state: AgentState, sessions: Sessions) -> None:

@@ -39,7 +39,7 @@ from . import baseline, changes, clock, content, environment, restore, reuse, tr
 from .buckets.delivery import Delivery
 from .output import Output
 from .places import below
-from .sessions import MARK, ExecSession, LateWrites
+from .sessions import ExecSession, LateWrites
 from .snapshots import JobFiles, Snapshots
 from .ssh.server import SshServer
 from .state import AgentState
@@ -228,6 +228,7 @@ class Handlers:
             os.path.join(state.folder, f"exec-{len(self._commands)}"),
             interactive=call.interactive,
             terminal=call.terminal,
+            mark=self._sessions.mark,
         )
         self._sessions.add(command)
         self._late_writes.expect()  # only now, or a listing in between would pass for the last
@@ -282,7 +283,7 @@ class Handlers:
         state = self._state
         own = self._workflow.variables if state.kept_until else {}
         cures = state.second_gate.variables if state.second_gate else {}
-        job = job._replace(env={**own, **job.env, **cures, MARK: self._sessions.mark})
+        job = job._replace(env={**own, **job.env, **cures, **self._sessions.mark.variables})
         return environment.for_job(job, state)
 
     def _list_a_tree(self, tree: str) -> Listing:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import signal
 import time
 from typing import Callable
@@ -14,6 +15,7 @@ from ..gate.probes.processes import Family, Member
 from ..gate.probes.workspace import try_a_write
 from ..protocol.messages import Usage
 from ..protocol.wire import STDERR
+from .marks import Mark
 from .output import Output
 from .process import Process
 from .state import AgentState
@@ -45,12 +47,11 @@ def wait_for_workers(state: AgentState, helpers: Callable[[], list[int]]) -> Non
         time.sleep(0.1)
 
 
-def helpers_of(process: Process, mark: str) -> Callable[[], list[int]]:
+def helpers_of(process: Process, mark: Mark) -> Callable[[], list[int]]:
     """Return a function that finds the processes in the job's session or with its mark."""
 
     def belongs_to_job(pid: int) -> bool:
-        is_marked = f"{JOB_MARK}={mark}" in processes.variables_of(pid)
-        return (is_marked or process.is_in_session(pid)) and bool(processes.command_of(pid))
+        return (mark.is_on(pid) or process.is_in_session(pid)) and bool(processes.command_of(pid))
 
     return lambda: list(filter(belongs_to_job, processes.running()))
 
@@ -87,8 +88,6 @@ def _is_a_python(pid: int) -> bool:
 
 
 def _abort(member: Member) -> None:
-    import resource
-
     with contextlib.suppress(OSError):  # a core file would be taken for a result
         resource.prlimit(member.pid, resource.RLIMIT_CORE, (0, 0))
     _signal([member], signal.SIGABRT)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
+import struct
 import subprocess
+import termios
 import threading
 import time
 from typing import IO, Callable, Mapping, Sequence
 
 from ..gate.probes import processes
 from ..protocol.wire import STDERR, STDOUT
-from .output import Output
+from .marks import Mark
+from .output import OrderedPipes, Output
 
 _STRAGGLERS_GRACE = 5.0
 # The shell gives a missing or unrunnable command the usual message and code.
@@ -31,15 +35,21 @@ class Process:
         interactive: bool = False,
         terminal: Sequence[int] | None = None,
         in_order: bool = False,
+        mark: Mark | None = None,
     ) -> None:
+        def prepare_the_child() -> None:
+            if mark:
+                mark.take()
+            if terminal:
+                _adopt_terminal()
+
+        env = {**env, **mark.variables} if mark else env
         # Text is UTF-8 on the wire, and stays so in an image whose locale is not.
         words = [_encoded(word) for word in (*_THROUGH_SHELL, *command)]
         variables = {_encoded(name): _encoded(value) for name, value in env.items()}
         parent_end, child_end = _open_terminal(terminal) if terminal else (None, None)
         ordered = None
         with contextlib.suppress(OSError, AttributeError):
-            from .output import OrderedPipes  # which needs fcntl
-
             ordered = OrderedPipes() if in_order else None
         self._process = subprocess.Popen(
             words,
@@ -49,7 +59,7 @@ class Process:
             env=variables,
             cwd=cwd,
             start_new_session=True,
-            preexec_fn=_adopt_terminal if terminal else None,  # noqa: PLW1509
+            preexec_fn=prepare_the_child,  # noqa: PLW1509
             bufsize=0,
         )
         if child_end:
@@ -131,10 +141,6 @@ def _open_terminal(size: Sequence[int]) -> tuple[IO[bytes], int]:
 
 
 def _set_size(terminal: int, size: Sequence[int]) -> None:
-    import fcntl
-    import struct
-    import termios
-
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
 
 

@@ -22,6 +22,7 @@ from ..child import python_calling
 from ..container.process import become
 from ..gate.probes.processes import Family
 from . import nodes
+from .marks import Mark
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 120
 _TIME_FOR_THE_CAUSE, _TIME_TO_END, _TIME_TO_COPY = 20.0, 15.0, 2.0
@@ -149,11 +150,12 @@ def _blame(first: _Started, verdict: str) -> int:
 
 def run_part(variables: str, *command: str) -> int:
     """Run the job here. Standard input brings signals, and its end is the job's."""
-    mark = f"PODGUARD_PART={os.urandom(8).hex()}"
+    mark = Mark("PODGUARD_PART")
     nodes.forget_slurms_tasks(os.environ)
-    os.environ.update({**json.loads(variables), **dict([mark.split("=")])})
+    os.environ.update({**json.loads(variables), **mark.variables})
     if (job := os.fork()) == 0:
         os.setsid()
+        mark.take()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         become(command)
 
@@ -171,7 +173,7 @@ def run_part(variables: str, *command: str) -> int:
         signal.signal(number, pass_on)
     threading.Thread(target=listen, daemon=True).start()
     status = os.waitpid(job, 0)[1]
-    for member in Family(job, mark).members():  # such as the workers of a torchrun that was killed
+    for member in Family(job, mark.is_on).members():  # such as a killed torchrun's workers
         with contextlib.suppress(OSError):
             os.kill(member.pid, signal.SIGKILL)
     return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)

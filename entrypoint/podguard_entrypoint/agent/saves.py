@@ -40,7 +40,7 @@ class Save(NamedTuple):
     """Those that a dead job may have been writing, although nothing shows it."""
 
 
-class Mark(NamedTuple):
+class FileEnds(NamedTuple):
     """Enough of a file to tell later whether it has only been appended to."""
 
     inode: int
@@ -48,7 +48,7 @@ class Mark(NamedTuple):
     ends: bytes
 
     @classmethod
-    def of(cls, path: str, status: os.stat_result) -> Mark:
+    def of(cls, path: str, status: os.stat_result) -> FileEnds:
         return cls(status.st_ino, status.st_size, _ends(path, status.st_size))
 
     def has_grown_into(self, path: str, status: os.stat_result) -> bool:
@@ -67,7 +67,7 @@ class SaveTracker:
         self._logs: dict[str, int] = notes.get("logs", {})
         """The size of each file that is written bit by bit, and so is taken as it stands."""
         self._noted = ""
-        self._marks: dict[str, Mark] = {}
+        self._marks: dict[str, FileEnds] = {}
         self._open_since: dict[str, float] = {}
         self._seen: tuple[dict[str, list[int]], float] = ({}, 0)
         self._changed_at: float | None = None
@@ -221,7 +221,7 @@ class SaveTracker:
             if path in busy and name not in logs:  # a save grows too
                 self._marks.pop(path, None)
             elif not mark or (mark.inode, mark.size) != (status.st_ino, status.st_size):
-                self._marks[path] = Mark.of(path, status)
+                self._marks[path] = FileEnds.of(path, status)
         self._logs = logs
 
     def _files(self) -> Statuses:

@@ -11,6 +11,7 @@ from typing import Mapping, Protocol, Sequence
 from ..gate.probes import processes
 from ..protocol.messages import MAX_WAIT, AgentPhase, CommandOutput
 from . import baseline, clock
+from .marks import Mark
 from .output import Output
 from .process import Process
 from .state import AgentState
@@ -32,7 +33,7 @@ class Session(Protocol):
 
 class Sessions:
     def __init__(self) -> None:
-        self.mark = os.urandom(8).hex()
+        self.mark = Mark(MARK)
         self.last_used = 0.0
         self._all: list[Session] = []
 
@@ -53,8 +54,8 @@ class Sessions:
         return sum(each.is_running for each in self._all) or bool(self.processes())
 
     def processes(self) -> list[int]:
-        marked, candidates = f"{MARK}={self.mark}", processes.running() if self._all else ()
-        return [pid for pid in candidates if marked in processes.variables_of(pid)]
+        marked = filter(self.mark.is_on, processes.running() if self._all else ())
+        return [pid for pid in marked if processes.command_of(pid)]
 
     def tell(self, text: str) -> None:
         """Write a line to each of their terminals, as `wall` does."""
@@ -81,6 +82,7 @@ class ExecSession:
         *,
         interactive: bool,
         terminal: Sequence[int] | None,
+        mark: Mark,
     ) -> None:
         self._changed = threading.Condition()
         self._output = Output(log, self._changed)
@@ -90,7 +92,7 @@ class ExecSession:
         self._last_read = time.monotonic()
         self._typing = threading.Lock()
         self.process = Process(
-            command, env, cwd, self._output, interactive=interactive, terminal=terminal
+            command, env, cwd, self._output, interactive=interactive, terminal=terminal, mark=mark
         )
         threading.Thread(target=self._await_end, daemon=True).start()
 

@@ -20,7 +20,7 @@ from ..protocol.wire import checksum
 from . import restore
 from .places import Places, Statuses, statuses_under
 from .results import Results
-from .saves import Mark, Save, SaveTracker, is_cut_short, stamps_of
+from .saves import FileEnds, Save, SaveTracker, is_cut_short, stamps_of
 from .state import AgentState
 
 # A file that is written twice within one tick of its file system's clock keeps its stamp.
@@ -149,7 +149,7 @@ class Snapshots:
         self._files = files
         self._staging = os.path.join(state.folder, "snapshots", receiver)
         self._stamps: dict[str, str] = {}
-        self._marks: dict[str, Mark] = {}
+        self._marks: dict[str, FileEnds] = {}
         self._was_open: set[str] = set()
         self._room = self._count = 0
 
@@ -219,7 +219,7 @@ class Snapshots:
             return None
         try:
             status = os.stat(path)
-            mark, self._marks[path] = self._marks.get(path), Mark.of(path, status)
+            mark, self._marks[path] = self._marks.get(path), FileEnds.of(path, status)
             place = None
             for _ in range(_TRIES) if self._is_worth_a_copy(path, status) else ():
                 status = os.stat(path)

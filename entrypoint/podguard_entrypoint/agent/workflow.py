@@ -48,6 +48,7 @@ from . import (
 )
 from .buckets import fetch
 from .buckets.transfers import TransferError, Transfers, UnwantedError
+from .marks import Mark
 from .output import Output, tell_provider
 from .places import Places, statuses_under
 from .process import Process
@@ -346,7 +347,7 @@ class Workflow:
     def _execute(self, job: JobOrder, command: list[str], phase: str) -> int | None:
         state, folder = self._state, self._state.working_folder
         env = environment.for_job(job, state)
-        mark, earlier_kills = os.urandom(8).hex(), resources.memory_kills()
+        mark, earlier_kills = Mark(post_mortem.JOB_MARK), resources.memory_kills()
         is_job = phase == AgentPhase.RUNNING
         with state.changed:
             if state.ending:
@@ -354,12 +355,12 @@ class Workflow:
             if is_job:
                 self._note_start()
                 for_stacks = {post_mortem.VARIABLE: "1"} if state.idle_timeout else {}
-                marked = {**for_stacks, **env, post_mortem.JOB_MARK: mark}
-                process = Process(command, marked, folder, self._output, in_order=True)
+                env = {**for_stacks, **env}
+                process = Process(command, env, folder, self._output, in_order=True, mark=mark)
             else:
                 streams = (SETUP, SETUP)
                 process = Process(command, env, folder, self._output, streams=streams)
-            family = Family(process.pid, f"{post_mortem.JOB_MARK}={mark}")
+            family = Family(process.pid, mark.is_on)
             self._process, self._family = process, family
         with contextlib.closing(Sampler(state, self._output, family, is_job=is_job)):
             exit_code, helpers = process.wait(), post_mortem.helpers_of(process, mark)

@@ -48,7 +48,7 @@ def keep(path: str, start: str) -> None:
     """Run the pod's command, and leave no process of it behind."""
     pod, is_first = PodFolder(path), start == "first"
     pod.note_keeper(os.getpid())
-    pod.mark_this_process()
+    pod.mark.take()
     ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
 
     def start_the_command() -> None:

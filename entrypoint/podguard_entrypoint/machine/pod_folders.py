@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import resource
 import signal
 import socket
 import time
 
 from .. import storage
+from ..agent.marks import PodMark
 from ..files.tree import is_within
 from ..gate.probes import processes
 from ..gate.probes.files import entries, read_text
@@ -20,7 +20,6 @@ from ..protocol.machine import PodOrder, PodSighting
 CODE = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3))
 SOCKET = "agent"
 _REMOVED, _LOG = "removed-", ".log"
-_FILE_LOCKS = 10  # RLIMIT_LOCKS
 _UNKILLABLE_AFTER = _TIME_TO_CONNECT = 5.0
 _CODE_LASTS = 30 * 86400  # longer than a job waits in a queue
 
@@ -37,7 +36,7 @@ class PodFolder:
         self.log = log_of(os.path.dirname(path), self.order.name)
         self.door = os.path.join(path, "door")
         self._keeper = os.path.join(path, "keeper.json")
-        self._mark = int(wire.checksum(self.order.name.encode())[:15], 16)
+        self.mark = PodMark(self.order.name)
 
     @classmethod
     def make(cls, runs: str, order: PodOrder) -> PodFolder:
@@ -96,11 +95,6 @@ class PodFolder:
         has_died = host == os.uname().nodename and not runs_here
         return PodSighting(self.order.name, True, None if has_died else host, runs_here)
 
-    def mark_this_process(self) -> None:
-        """The mark is a limit that Linux no longer applies. Unlike a variable, all inherit it."""
-        with contextlib.suppress(ValueError):  # under a lower hard limit, descent has to do
-            resource.setrlimit(_FILE_LOCKS, (self._mark, resource.getrlimit(_FILE_LOCKS)[1]))
-
     def end_processes(self) -> None:
         """Kill all that descends from the keeper or bears the pod's mark, but for the keeper."""
         deadline = time.monotonic() + _UNKILLABLE_AFTER
@@ -124,11 +118,11 @@ class PodFolder:
         return str(record[0]) if record else None
 
     def _processes(self) -> list[int]:
-        keeper, mark = self.keeper(), re.compile(rf"Max file locks +{self._mark} ")
+        keeper = self.keeper()
         seen = filter(None, map(processes.member_with, processes.running()))
         own = {keeper}
         for each in sorted(seen, key=lambda each: (each.started, each.pid)):
-            if each.parent in own or mark.search(read_text(f"/proc/{each.pid}/limits")):
+            if each.parent in own or self.mark.is_on(each.pid):
                 own.add(each.pid)
         return [pid for pid in own - {keeper} if pid and processes.command_of(pid)]
 

@@ -157,7 +157,9 @@ def test_any_one_sign_of_life_counts(change):
 def test_the_agents_own_helpers_are_no_part_of_the_job_and_any_other_process_is():
     os.makedirs("run/attempt-1")
     state = AgentState("run/attempt-1", has_own_container=True)
-    sampler = Sampler(state, Output("output", state.changed), Family(0, "none"), is_job=True)
+    sampler = Sampler(
+        state, Output("output", state.changed), Family(0, lambda _: False), is_job=True
+    )
     sampler.close()
     with Child.of_module("gate.probes.imports", []) as helper, Child(["sleep", "60"]) as job:
         eventually(lambda: job.pid in sampler._read().processes)

@@ -212,6 +212,16 @@ def test_a_program_in_tmux_gets_its_time_to_save_at_the_end(cloud):
     assert "saved" in results()
 
 
+@pytest.mark.parametrize("way", [["ssh", "--"], ["exec", "--", "sh", "-c"]], ids=["ssh", "exec"])
+def test_so_does_one_without_variables_or_a_parent(cloud, way):
+    cloud()
+    write({"work": "trap 'touch saved; exit' TERM; for n in $(seq 600); do sleep 0.1; done"})
+    dev()
+    podguard(*way, "setsid env -i /bin/sh work >/dev/null 2>&1 </dev/null & sleep 1")
+    podguard("cancel")
+    assert "saved" in results()
+
+
 def test_without_a_launcher_the_pod_stops_with_the_work_and_the_next_dev_fetches_it(cloud):
     simulator = cloud()
     run_id = dev("--idle-timeout", "5s", "--linger", "1s").stdout.strip()

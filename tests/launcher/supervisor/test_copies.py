@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from podguard.pods.channel import UnreachableError
-from podguard.supervisor import checkpoints
+from podguard.supervisor import checkpoints, results
 from podguard_entrypoint.agent import baseline, snapshots
 from podguard_entrypoint.agent.saves import SaveTracker
+from podguard_entrypoint.files.tree import silent
 from tests.support import eventually, write
 from tests.support.pods import Pod
 from tests.support.rentals import last_checkpoint
@@ -243,3 +244,19 @@ def test_what_links_lead_to_counts_towards_the_limit_and_holds_no_pod(monkeypatc
     for path in Path("volume/data").absolute().iterdir():
         (pod.job / path.name).symlink_to(path)
     assert (pod.finish().too_large, len(at_home(pod))) == ({}, 2)
+
+
+def test_a_file_that_never_stops_growing_is_taken_as_it_is_and_named(monkeypatch):
+    pod = Pod(monkeypatch)
+    write({"model": "w", "log": "line\n"}, pod.job)
+
+    def append():
+        with (pod.job / "log").open("a") as log:
+            log.write("line\n")
+
+    pod.meanwhile = append
+    _, collected = pod.copies().finish(silent, any_size=False)
+    home = at_home(pod)
+    assert (home["model"], set(home["log"].splitlines())) == (b"w", {b"line"})
+    (warning,) = results._warnings(pod.run, collected)
+    assert warning.startswith("log was still being written")

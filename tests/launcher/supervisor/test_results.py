@@ -106,15 +106,15 @@ def test_the_user_is_told_of_a_process_that_was_still_running(cloud):
     assert "sleep 600" in done.report["warnings"][0]
 
 
-@pytest.mark.parametrize(("hiding", "words"), [("", "still running"), ("env -i", "still being")])
-def test_a_helper_that_keeps_appending_does_not_hold_the_results_up(cloud, hiding, words):
+@pytest.mark.parametrize("hiding", ["", "env -i"])
+def test_a_helper_that_keeps_appending_does_not_hold_the_results_up(cloud, hiding):
     cloud()
-    helper = "i=0; while [ $((i += 1)) -lt 3000000 ] && echo line >> log; do :; done"
+    helper = "i=0; while [ $((i += 1)) -lt 9000 ] && echo line >> log; do /bin/sleep 0.01; done"
     done = run_shell(
         f"setsid {hiding} /bin/sh -c '{helper}' >&- 2>&- & sleep 0.3; echo w > model; exit 3"
     )
     assert (done.returncode, results()["model"], results()["log"][:5]) == (3, b"w\n", b"line\n")
-    assert words in done.report["warnings"][0]
+    assert "still running" in done.report["warnings"][0]
 
 
 @pytest.mark.parametrize("failing", [["job.py"], ["job.py", "--setup", "exit 3"]])

@@ -18,7 +18,8 @@ from typing import Mapping
 
 from ...gate.probes.files import read_text
 from ...protocol.messages import MAX_WAIT, AgentPhase, SshHost
-from ..sessions import SILENT_FOR
+from ..marks import FILE_LOCKS
+from ..sessions import MARK, SILENT_FOR
 from ..state import AgentState
 from ..tunnels import Tunnel
 from . import programs
@@ -41,8 +42,8 @@ Subsystem sftp {sftp}
 ForceCommand exec {python} -I -S {login}
 """
 # sshd clears all variables. This puts the job's back, and does what sshd would have done.
-_LOGIN = """\
-import base64, json, os, signal
+_LOGIN = f"""\
+import base64, contextlib, json, os, resource, signal
 parts = sorted(name for name in os.environ if name.startswith("PODGUARD_POD_"))
 folder, env = json.loads(base64.b64decode("".join(os.environ[name] for name in parts)))
 for name, value in os.environ.items():
@@ -53,8 +54,10 @@ if command is None:
     env.setdefault("LANG", "C.UTF-8")
 for number in (signal.SIGPIPE, signal.SIGXFSZ):
     signal.signal(number, signal.SIG_DFL)
+with contextlib.suppress(ValueError):
+    resource.setrlimit({FILE_LOCKS}, (int(env["{MARK}"]), resource.getrlimit({FILE_LOCKS})[1]))
 os.chdir(folder)
-encoded = {name.encode(): value.encode(errors="surrogateescape") for name, value in env.items()}
+encoded = {{name.encode(): value.encode(errors="surrogateescape") for name, value in env.items()}}
 # With this variable, bash would read ~/.bashrc for a command too, which a job does not.
 encoded.pop(b"SSH_CLIENT", None)
 os.execve(env["SHELL"], [env["SHELL"], *([] if command is None else ["-c", command])], encoded)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from functools import lru_cache
-from typing import Iterable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 from .files import entries, read_text
 
@@ -87,9 +87,9 @@ class Work(NamedTuple):
 class Family:
     """The processes in a command's session or with its mark, and all that those have started."""
 
-    def __init__(self, session: int, mark: str) -> None:
+    def __init__(self, session: int, is_marked: Callable[[int], bool]) -> None:
         self._session = session
-        self._mark = mark
+        self._is_marked = is_marked
         self._known: set[int] = set()
         self._unrelated: set[int] = set()
 
@@ -104,9 +104,6 @@ class Family:
                 found[process.pid] = process
         self._known, self._unrelated = set(found), alive - found.keys()
         return _without_monitors(found.values())
-
-    def _is_marked(self, pid: int) -> bool:
-        return self._mark in variables_of(pid)
 
 
 def all_but(*pids: int) -> list[Member]:
