@@ -22,6 +22,7 @@ from podguard_entrypoint.protocol.messages import Ending, Status
 from podguard_entrypoint.versions import Version
 
 from ..images import known_builds
+from ..model import secrets
 from ..model.attempt import Attempt
 from ..planning.constraints import uuids
 from ..pods import output
@@ -126,7 +127,7 @@ def report_ending(
         for finding in () if diagnosis.blame else diagnosis.findings:
             context.warn_at_the_end(finding.message)
         if status.left_running:
-            context.warn_at_the_end(_left_running(status.left_running))
+            context.warn_at_the_end(_left_running(context, status.left_running))
     elif status.ending == Ending.FETCH_FAILED and _host_cannot_fetch(context, status):
         diagnosis = Diagnosis(blame="host", error_id=Ending.FETCH_FAILED)
     context.report(events.WorkEnded(status, diagnosis, is_from_a_receipt))
@@ -240,9 +241,13 @@ def _gpu(attempt: Attempt) -> Gpu:
     return next(iter(attempt.survey.gpus), Gpu("", ""))
 
 
-def _left_running(commands: Sequence[str]) -> str:
+def _left_running(context: AttemptContext, commands: Sequence[str]) -> str:
+    """A shell has put the values of variables into these commands."""
+    task, request = context.plan.task, context.request
+    hidden = secrets.among(task.env, request.env, request.folder) | dict(task.secrets)
+    shown = secrets.masked(commands[0], hidden)[:80]
     more = f" and {len(commands) - 1} more" if len(commands) > 1 else ""
     return (
         f"A process was still running when the job's command exited, and was killed: "
-        f"{commands[0][:80]}{more}. Run it in the foreground, or end the command with `wait`."
+        f"{shown}{more}. Run it in the foreground, or end the command with `wait`."
     )

@@ -106,6 +106,15 @@ def test_the_user_is_told_of_a_process_that_was_still_running(cloud):
     assert "sleep 600" in done.report["warnings"][0]
 
 
+@pytest.mark.parametrize("word", ["$HF_TOKEN", "hf_0123456789"])
+def test_the_command_of_such_a_process_shows_no_secret(cloud, word):
+    cloud()
+    line = f"nohup sh -c 'sleep 600; :' {word} >log 2>&1 &"
+    done = run_shell(line, "--env", "HF_TOKEN=hf_0123456789")
+    assert "<secret HF_TOKEN>" in done.report["warnings"][0]
+    assert "hf_0123456789" not in f"{done.report}{done.stderr}"
+
+
 @pytest.mark.parametrize("hiding", ["", "env -i"])
 def test_a_helper_that_keeps_appending_does_not_hold_the_results_up(cloud, hiding):
     cloud()
