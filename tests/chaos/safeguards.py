@@ -8,6 +8,7 @@ from podguard.providers.errors import UnclearCreateError
 from podguard.providers.sim.scenario import Fault
 from podguard.supervisor import events
 from podguard.supervisor.emergency import Swept
+from podguard.supervisor.results import Copies
 from podguard.system.safeguards import BY_NAME
 from podguard_entrypoint.files.local import LocalTree
 from podguard_entrypoint.files.tree import sync
@@ -68,6 +69,7 @@ def _keep_old_names(original):
 
 
 def _take_for_gone(_):
+    Copies.keep_up = lambda _: None  # or a copy just after the job's end would hide the loss
     return lambda context: context.report(events.PodGone())
 
 
