@@ -59,7 +59,7 @@ class Process:
             env=variables,
             cwd=cwd,
             start_new_session=True,
-            preexec_fn=prepare_the_child,  # noqa: PLW1509
+            preexec_fn=prepare_the_child if mark or terminal else None,  # noqa: PLW1509
             bufsize=0,
         )
         if child_end:

@@ -118,7 +118,7 @@ def test_the_command_of_such_a_process_shows_no_secret(cloud, word):
 @pytest.mark.parametrize("hiding", ["", "env -i"])
 def test_a_helper_that_keeps_appending_does_not_hold_the_results_up(cloud, hiding):
     cloud()
-    helper = "i=0; while [ $((i += 1)) -lt 9000 ] && echo line >> log; do /bin/sleep 0.01; done"
+    helper = "i=0; while [ $((i += 1)) -lt 3000000 ] && echo line >> log; do :; done"
     done = run_shell(
         f"setsid {hiding} /bin/sh -c '{helper}' >&- 2>&- & sleep 0.3; echo w > model; exit 3"
     )
