@@ -13,6 +13,7 @@ GROUPS = (
     "choosing",
     "dependencies",
     "gate",
+    "hedging",
     "images",
     "keeping",
     "logs",

@@ -93,9 +93,13 @@ def _files_in(folder, prefix=""):
 def play(schedule, s3, safeguard=None, patience=150):
     """Return what went wrong, which should be nothing, and some figures. `s3` is a port."""
     hosts = (HostSpec(fault=schedule.bad_host),) if schedule.bad_host else (HostSpec(), HostSpec())
+    if schedule.race in ("first is slow", "late"):
+        hosts = tuple(replace(each, pull_seconds=1.5) for each in hosts)
     cheapest = (GpuSpec(A40, 0.4, hosts=hosts),)
     dearer = (0.41, 0.42) if schedule.budget else (0.9, 1.0)
     others = (GpuSpec(RTX_4090, dearer[0]), GpuSpec("NVIDIA L40S", dearer[1]))
+    if schedule.race == "others are slow":
+        others = tuple(replace(each, hosts=(HostSpec(pull_seconds=3),)) for each in others)
     scenario = {
         "listing_lag_seconds": schedule.listing_lag,
         "page_size": 1,
@@ -129,6 +133,10 @@ def play(schedule, s3, safeguard=None, patience=150):
             "full disks": game.disk_was_full,
             "across providers": schedule.across,
             "at the second provider": len(game.worlds[-1].pods) > 1 and schedule.across,
+            "races": log.count('"event": "hedging"'),
+            "pods that were not needed": log.count('"after": "NotNeeded"'),
+            "races with both pods up": game.races_with_both_up,
+            "kills between two creates": game.kills_between_creates,
             "poor hosts replaced": log.count('"event": "poor-host"'),
             "hangs": schedule.hangs and game.has_finished,
             "pods kept": log.count('"event": "kept"'),
@@ -180,6 +188,7 @@ class _Game:
         self.setting = (folder, env, safeguard)
         self.midway, self.afterwards = list(schedule.midway), schedule.afterwards
         self.met, self.kills, self.process, self.left_alone = set(), 0, None, None
+        self.kills_between_creates, self.races_with_both_up = 0, False
         self.disk_was_full, self.execs, self.not_before = False, {}, {}
         self.jobs = [str(number) for number in range(1, schedule.jobs + 1)] or ["0"]
         self.run_ids = [launcher.RUN_ID + f"-{job}" * (job != "0") for job in self.jobs]
@@ -359,6 +368,8 @@ class _Game:
             steps = {}
             if exit_code < 0:
                 self.kills += 1
+                is_first = len(self.pods) == len(self.worlds) + 1 and not self.diary
+                self.kills_between_creates += bool(schedule.race and is_first)
                 while self._stays_away() and time.monotonic() < self.deadline:
                     self._wait(0)
                 self._wait(schedule.downtime)
@@ -409,6 +420,7 @@ class _Game:
             *["--volume", _VOLUME] * schedule.volume,
             *["--restartable"] * schedule.restartable,
             *["--spot"] * schedule.spot,
+            *["--hedge", "0.7s" if schedule.race == "late" else "0"] * bool(schedule.race),
             *["--idle-timeout", "5s"] * schedule.idle_timeout,
             *["--setup", f"true || wget {self.source}/data.zip", "--min-download", "0.5"]
             * (schedule.bad_host in POOR_HOSTS),
@@ -461,6 +473,9 @@ class _Game:
                 return
 
     def _meddle(self):
+        if self.schedule.race and not self.schedule.jobs:
+            ours = (pod for pod in self.our_living_pods if launcher.RUN_ID in pod.name)
+            self.races_with_both_up |= sum(pod.state == "running" for pod in ours) > 1
         for what, job, pod_id in self.entries:
             pod = self.pods.get(pod_id)
             world = next((each for each in self.worlds if pod_id in each.pods), None)

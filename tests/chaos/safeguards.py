@@ -177,6 +177,13 @@ SAFEGUARDS = {
         Schedule(jobs=3, midway=("", "", "launcher-dies")),
         "ran again",
     ),
+    "the loser of a race decides nothing": (
+        lambda _: lambda rules: rules,
+        Schedule(
+            race="first is slow", faults=(Fault("create-fails", skip=1),), afterwards="restart"
+        ),
+        "did not",
+    ),
     "only our own pods": (_find_by_prefix, Schedule(), "foreign"),
     "keys are known by value": (_always(frozenset()), Schedule(), "key"),
 }

@@ -99,6 +99,8 @@ class Schedule:
     """Whether it is a dev pod, whose user sends a change and leaves the job running there."""
     extends: bool = False
     """Whether the job outlasts its first --timeout, which the user raises once it has started."""
+    race: str = ""
+    """How two pods start: `together`, `first is slow`, `others are slow`, or a `late` hedge."""
 
     @property
     def must_finish(self):
@@ -168,7 +170,20 @@ def draw(seed):
     schedule = replace(schedule, execs=execs)
     if seed % _EVERY_BATCH == 3:
         schedule = _as_a_batch(schedule, seed // _EVERY_BATCH, chance)
-    return _with_dev_and_extend(schedule, random.Random(f"daily loop {seed}"))
+    schedule = _with_dev_and_extend(schedule, random.Random(f"daily loop {seed}"))
+    return _with_a_race(schedule, random.Random(f"race {seed}"))
+
+
+def _with_a_race(schedule, chance):
+    if schedule.volume or schedule.budget or chance.random() >= 0.35:
+        return schedule
+    race = chance.choice(["together", "together", "first is slow", "others are slow", "late"])
+    # A create takes six steps, so these lie in and between the two, and in the race.
+    first = chance.randint(5, 30) if chance.random() < 0.7 else schedule.kills[0]
+    is_bound = schedule.cancel_at or schedule.disk_full_at  # which must come before that kill
+    return replace(
+        schedule, race=race, kills=schedule.kills if is_bound else (first, *schedule.kills)
+    )
 
 
 def _with_dev_and_extend(schedule, chance):

@@ -88,6 +88,7 @@ def test_it_installs_and_runs_a_job(source, tmp_path, monkeypatch):
     shutil.rmtree(copy)
 
     place = run(python, "-c", "import podguard; print(podguard.__file__)").stdout
+    assert Path(place.strip()).with_name(".agents").joinpath("skills/podguard/SKILL.md").exists()
     assert place.startswith(str(tmp_path))
     write({"job.py": "open('result', 'w')", "../quick.toml": "boot_seconds = 0\nimages = [{}]"})
     env = {"PODGUARD_SIM_SCENARIO": "../quick.toml"}

@@ -32,6 +32,7 @@ from ..protocol.messages import (
     SshHost,
     Status,
     Taken,
+    Tried,
     Written,
     stored_name,
 )
@@ -79,6 +80,10 @@ class Handlers:
             state.changed.wait_for(has_news, min(call.wait, MAX_WAIT))
             status = self._status().without_what_is_known(call.revision)
         return status if offset is None else status._replace(output=output.read(offset))
+
+    @answer.register
+    def _try_the_gate(self, call: calls.TryTheGate) -> Tried:
+        return Tried(self._workflow.try_the_gate(call.job))
 
     @answer.register
     def _configure(self, call: calls.Configure) -> None:

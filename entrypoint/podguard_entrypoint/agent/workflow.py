@@ -12,13 +12,13 @@ from typing import Any, Callable, Mapping
 from .. import storage
 from ..files.local import remove_path
 from ..gate.check import Options
-from ..gate.facts import Rental
-from ..gate.probes import pythons, resources
+from ..gate.probes import resources
 from ..gate.probes.processes import Family
 from ..gate.report import Report
 from ..protocol.messages import (
     FINISHED_MARKER,
     GRACE,
+    IN_USE_MARKER,
     STARTED_MARKER,
     AgentPhase,
     Downloads,
@@ -37,6 +37,7 @@ from . import (
     content,
     dev_pod,
     environment,
+    first_gate,
     gate_process,
     guest,
     installing,
@@ -74,11 +75,17 @@ class Workflow:
         self.files = JobFiles(state)
         self._may_run = False
         self._fingerprints: Fingerprints | None = None
+        self._trial: first_gate.Trial | None = None
 
     @property
     def variables(self) -> Mapping[str, str]:
         """The job's own, which the launcher no longer has once its run has ended."""
         return self._job.env if self._job else {}
+
+    def try_the_gate(self, job: JobOrder) -> Report | None:
+        with self._state.changed:
+            self._trial = self._trial or first_gate.Trial(job, self._state)
+            return self._trial.report
 
     def configure(
         self,
@@ -92,6 +99,9 @@ class Workflow:
         with state.changed:
             if state.phase != AgentPhase.NEW:
                 return
+            tell_provider(IN_USE_MARKER)
+            if self._trial:
+                self._trial.close()
             job = job._replace(python=job.python and os.path.expanduser(job.python))
             self._job, self._fingerprints = job, fingerprints
             self._may_run = False
@@ -157,9 +167,7 @@ class Workflow:
         process.end(signal.SIGTERM, GRACE)
 
     def _first_gate(self, job: JobOrder, downloads: Downloads | None) -> None:
-        """Check the machine without torch, which setup may yet replace."""
-        python = job.python if job.python and pythons.ask(pythons.program_of(job.python)) else None
-        options = Options(python=python, kernels="driver")
+        options = first_gate.options_for(job)
         with gate_process.measuring_downloads(
             downloads, environment.for_job(job, self._state)
         ) as rates:
@@ -328,12 +336,10 @@ class Workflow:
             self._state.python if job.python and self._state.folders_of_commands else job.python
         )
         options = Options(tuple(job.command), python, "all", job.require, job.smoke)
-        options = options._replace(usual_python=self._state.python)
+        options = first_gate.with_the_rental(options._replace(usual_python=self._state.python), job)
         return self._run_gate(job, options, self._state.working_folder)
 
     def _run_gate(self, job: JobOrder, options: Options, cwd: str) -> Report:
-        rental = Rental(job.gpus, job.vram_gb, is_own=job.is_on_own_machine)
-        options = options._replace(rental=rental, allow=job.allow)
         of_nodes = None
         if job.nodes > 1:
             of_nodes = gate_process.GateOfNodes(options, cwd, nodes.Allocation.find())

@@ -33,6 +33,7 @@ from .messages import (
     SshHost,
     Status,
     Taken,
+    Tried,
     Written,
 )
 
@@ -73,6 +74,13 @@ class GetStatus(Call[Status], verb="status"):
     revision: int
     wait: float
     offset: int | None
+
+
+@dataclass
+class TryTheGate(Call[Tried]):
+    """Begin the first gate for a job that holds nothing of the user's, or ask for its report."""
+
+    job: JobOrder
 
 
 @dataclass

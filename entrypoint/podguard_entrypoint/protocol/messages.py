@@ -21,6 +21,7 @@ GRACE = 30.0
 
 # Lines in the provider's log, which can be read when the port cannot
 NO_PYTHON_MARKER = "podguard: this image has no Python 3.8 or later"
+IN_USE_MARKER = "podguard: the pod has been given a job"
 STARTED_MARKER = "podguard: the job has started"
 TAKEN_MARKER = "podguard: the pod is taken by run"
 FINISHED_MARKER = "podguard: the job has finished with exit code"
@@ -304,6 +305,11 @@ class Status(NamedTuple):
 
     def without_what_is_known(self, revision: int) -> Status:
         return self.completed_from(Status(revision))
+
+
+class Tried(NamedTuple):
+    report: Report | None = None
+    """None while the gate runs."""
 
 
 class Collected(NamedTuple):

@@ -152,7 +152,7 @@ def _enter(store: Store, run_id: str, *, as_json: bool, detach: bool) -> int:
 
 
 def _how_it_ends(run: Run) -> str:
-    idle, price = durations.show(run.request.idle_timeout or 0), run.attempts[-1].lease.price
+    idle, price = durations.show(run.request.idle_timeout or 0), run.main_attempts[-1].lease.price
     return (
         f"The pod goes on{f', at {dollars(price)} an hour' if price else ''}, until it has had no "
         f"session and no work for {idle}. `podguard dev` opens it again, and "

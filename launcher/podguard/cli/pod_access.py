@@ -99,7 +99,7 @@ def port(run_id: str | None, ports: str | None) -> int:
         threading.Thread(target=forwarder.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{forwarder.server_address[1]}"
         print(f"{url} leads to port {remote} of run {run.id}.", flush=True)
-        pod = run.attempts[-1].lease.name
+        pod = run.main_attempts[-1].lease.name
         while store.pod_is_running(pod):
             time.sleep(_LOOK_EVERY)
     raise PodGoneError(f"the pod of run {run.id} is no longer running")

@@ -8,20 +8,22 @@ from dataclasses import asdict
 
 import click
 
-from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.errors import PodguardError, UsageError
 
 from ..exit_codes import EXIT_NOT_GONE, EXIT_PROVIDER
 from ..model.batch import Batch
 from ..model.notice import Notice
 from ..model.run import Run, RunState
-from ..model.store import Store
-from ..service import cancellation, watchers, without_store
+from ..model.store import NoSuchRunError, Store
+from ..pods.pod import Accounts
+from ..service import account, cancellation, watchers, without_store
 from ..service import runs as service
 from ..service.job_views import JobViews
 from ..service.watchers import View
+from ..supervisor.emergency import Swept
 from . import options
 from .display import run_list
-from .display.console import print_json, table
+from .display.console import print_json
 from .display.progress import LastLines, OutputOnly
 from .display.summary import closing_warnings, relative_path, warnings_of_batch
 from .watch import watch
@@ -33,6 +35,11 @@ def _complete(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     return [*dict.fromkeys(word for word in words if word and word.startswith(start))]
 
 
+_PROVIDER = click.option(
+    "--provider",
+    metavar="NAME[,NAME]",
+    help="Whose account to look in.  [default: each for which there is a key]",
+)
 ANY_RUN = click.argument("run_id", metavar="[RUN]", required=False, shell_complete=_complete)
 
 
@@ -119,14 +126,26 @@ def attach(run_id: str | None, as_json: bool) -> int:
 @ANY_RUN
 @click.option("--all", "everything", is_flag=True, help="Every run that `podguard ps` lists.")
 @click.option("--discard", is_flag=True, help="Delete the pod without collecting anything.")
+@_PROVIDER
 @options.as_json
-def cancel(run_id: str | None, everything: bool, discard: bool, as_json: bool) -> int:
-    """End a run or batch: signal its jobs, collect what there is, and delete even a kept pod."""
+def cancel(
+    run_id: str | None, everything: bool, discard: bool, provider: str | None, as_json: bool
+) -> int:
+    """End a run or batch: signal its jobs, collect what there is, and delete even a kept pod.
+
+    With --discard, RUN may be the id of a pod that `podguard sweep --account` lists.
+    """
     if everything and run_id is not None:
         raise click.UsageError("name one run, or give --all")
     if not everything:
         name = service.named_or_only(Store(), None).id if run_id is None else run_id
-        run = cancellation.cancel(name, _Quiet(), discard=discard)
+        try:
+            run = cancellation.cancel(name, _Quiet(), discard=discard)
+        except NoSuchRunError:
+            swept = discard and account.discard(name, account.to_ask(provider), Accounts())
+            if not swept:
+                raise
+            return _show_swept([swept], dry_run=False, as_json=as_json)
         if as_json:
             print_json(watchers.report(Store(), run))
         else:
@@ -170,21 +189,39 @@ def _exit_code_after_cancel(run: Run | Batch) -> int:
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+@click.option(
+    "--account",
+    "whole_account",
+    is_flag=True,
+    help="Also list podguard's pods from other machines, and stop those that never came up.",
+)
+@_PROVIDER
 @options.as_json
-def sweep(dry_run: bool, as_json: bool) -> int:
+def sweep(dry_run: bool, whole_account: bool, provider: str | None, as_json: bool) -> int:
     """Delete this machine's orphaned pods, and resume runs that have lost their owner.
 
-    It spares live runs, pods that hold uncollected results, and every pod that this machine did
-    not create.
+    It spares live runs, and pods that hold uncollected results. Without --account, it also spares
+    every pod that this machine did not create.
     """
-    swept = without_store.sweep_or_stop(dry_run=dry_run)
+    if provider and not whole_account:
+        raise click.UsageError("--provider goes with --account")
+    swept: list[Swept] = []
+    if whole_account:  # first, since it needs no store
+        swept += account.sweep(account.to_ask(provider), Accounts(), dry_run=dry_run)
+    try:
+        swept += without_store.sweep_or_stop(dry_run=dry_run)
+    except PodguardError:
+        if swept:
+            _show_swept(swept, dry_run=dry_run, as_json=as_json)
+        raise
+    return _show_swept(swept, dry_run=dry_run, as_json=as_json)
+
+
+def _show_swept(swept: list[Swept], *, dry_run: bool, as_json: bool) -> int:
     if as_json:
         print_json({"dry_run": dry_run, "actions": [asdict(item) for item in swept]})
     else:
-        would = "would be " if dry_run else ""
-        rows = [(s.pod or "", s.run or "", would + s.action, s.message) for s in swept]
-        headers = ("POD", "RUN", "ACTION", "WHY")
-        print(table(headers, rows, sys.stdout) if rows else "Nothing to sweep.")
+        print(run_list.swept_as_a_table(swept, sys.stdout, dry_run=dry_run))
     actions = {item.action for item in swept}
     return EXIT_NOT_GONE if "failed" in actions else EXIT_PROVIDER if "unchecked" in actions else 0
 

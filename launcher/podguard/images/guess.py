@@ -161,7 +161,7 @@ def _from_tag(reference: Reference, platform: str) -> Build | None:
         return build and _with_runpods_torchvision(build)
     named = re.search(rf"torch[-_]?({_NUMBER})", tag)
     if not named and "pytorch" in reference.repository:
-        named = re.match(rf"({_NUMBER})-(py3|cuda|rocm|cpu)", tag)
+        named = re.match(rf"({_NUMBER})-(py3|cu|rocm|cpu)", tag)
     if not named:
         return None
     stated = re.search(r"\b(cu1\d\d|rocm\d\.\d+|cpu)\b", tag.replace("_", "-"))

@@ -122,7 +122,7 @@ class Reason(StrEnum):
     CANCELLED = "cancelled"
     QUEUED_TOO_LONG = "queued-too-long"
     NOT_NEEDED = "not-needed"
-    """The run waited for several pods, and another answered first."""
+    """The run had two pods in a race, which the other has decided."""
     DEFECT = "defect"
     """podguard itself failed, at home or in the pod."""
 
@@ -171,6 +171,8 @@ class Attempt:
     """The driver level that this error asks for."""
     blamed_nodes: tuple[str, ...] = ()
     """Of several, those on which the gate or the job has failed."""
+    outlived_by: int | None = None
+    """The attempt that it raced, if that one went on and so decides about the run."""
 
     @property
     def job_started(self) -> float | None:

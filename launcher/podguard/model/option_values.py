@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from podguard_entrypoint import durations
 from podguard_entrypoint.errors import UsageError
 
+NEVER = 3650 * 86400.0
+"""Stands for a time that does not come, since JSON has no infinity."""
 _YES, _NO = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off", "")
 
 
@@ -68,6 +70,10 @@ def _time_limit(text: str) -> float:
     raise UsageError("the limit must be longer than 0")
 
 
+def _delay_or_off(text: str) -> float:
+    return NEVER if text.strip().lower() in ("off", "false") else durations.parse(text)
+
+
 def _url(text: str) -> str:
     from podguard_entrypoint.web import is_url
 
@@ -100,6 +106,7 @@ SWITCH = ValueKind("", _switch)
 COUNT = ValueKind("N", _count)
 DURATION = ValueKind("DURATION", durations.parse)
 TIME_LIMIT = ValueKind("DURATION", _time_limit)
+DELAY_OR_OFF = ValueKind("DURATION|off", _delay_or_off)
 DOLLARS = _amount("dollars")
 GIGABYTES = _amount("GB", zero_is_fine=True)
 RATE = _amount("MB/s", zero_is_fine=True)

@@ -15,12 +15,13 @@ from podguard_entrypoint.versions import Version
 
 from ..system.safeguards import safeguard
 from .offer import Endpoint, Terms
+from .option_values import NEVER
 from .request import Request
 
 ANY_GPU_VRAM_GB = 16
 ANY_GPU_PRICE = 2.0
 USUAL_TIMEOUT = 86400.0
-NO_TIMEOUT = 3650 * 86400.0
+NO_TIMEOUT = NEVER
 """Stands for none, where the budget is the limit."""
 _FILES_A_SECOND = 20
 
@@ -74,6 +75,17 @@ class TorchChoice:
 
 
 @dataclass(frozen=True)
+class OtherImage:
+    """The fields of `ExpectedSoftware` that differ where a provider has another default image."""
+
+    image: str
+    image_key: str
+    required_cuda: Version
+    image_gb: float | None
+    is_public: bool
+
+
+@dataclass(frozen=True)
 class ExpectedSoftware:
     """What the job is expected to run on, as far as is known before renting."""
 
@@ -87,6 +99,7 @@ class ExpectedSoftware:
     required_cuda: Version = ()
     cpu: str | None = None
     download_gb: float = 0
+    image_gb: float | None = None
     packages: tuple[str, ...] = ()
     uses_torch: bool = True
     is_public: bool = False
@@ -100,6 +113,14 @@ class ExpectedSoftware:
     torch_choice: TorchChoice | None = None
     allowed: tuple[str, ...] = ()
     """The checks that the user has overruled."""
+    other_images: dict[str, OtherImage] = field(default_factory=dict)
+    """By the provider's name."""
+
+    def at(self, endpoint: Endpoint) -> ExpectedSoftware:
+        if (other := self.other_images.get(endpoint.name)) is None:
+            return self
+        more = (other.image_gb or 0) - (self.image_gb or 0)
+        return replace(self, **asdict(other), download_gb=self.download_gb + more)
 
     @property
     def needs(self) -> Needs:

@@ -126,7 +126,10 @@ class Request:
         "The cheapest offer, the most speed for the money, or the fastest.",
     )
     image: str | None = _option(
-        None, Topic.GPU, kinds.TEXT, "The container image.  [default: RunPod's PyTorch image]"
+        None,
+        Topic.GPU,
+        kinds.TEXT,
+        "The container image.  [default: the provider's own, as small as will do]",
     )
     provider: str = _option(
         DEFAULT_PROVIDER,
@@ -192,6 +195,13 @@ class Request:
     )
     wait: float = _option(0, Topic.POD, kinds.DURATION, "For a GPU to come into stock.")
     max_attempts: int = _option(5, Topic.POD, kinds.COUNT, "The most pods to try.")
+    hedge: float | None = _option(
+        None,
+        Topic.POD,
+        kinds.DELAY_OR_OFF,
+        "Rent a second pod if the first is not up after so long. The default goes by the "
+        "provider and the image.",
+    )
 
     name: str | None = _option(
         None, Topic.JOB, kinds.NAME, "A name that serves wherever the run's id does."

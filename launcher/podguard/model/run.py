@@ -111,13 +111,18 @@ class Run:
         return [attempt for attempt in self.attempts if attempt.lease.pod_id]
 
     @property
+    def main_attempts(self) -> list[Attempt]:
+        """All but those that have dropped out of a race."""
+        return [attempt for attempt in self.attempts if attempt.outlived_by is None]
+
+    @property
     def last_attempt(self) -> Attempt | None:
         """The attempt that decides how the run goes on."""
-        return next((a for a in reversed(self.attempts) if a.reason is not Reason.NOT_NEEDED), None)
+        return next(reversed(self.main_attempts), None)
 
     @property
     def last_rented(self) -> Attempt | None:
-        return next((a for a in reversed(self.rented) if a.reason is not Reason.NOT_NEEDED), None)
+        return next((each for each in reversed(self.main_attempts) if each.lease.pod_id), None)
 
     @property
     def open_attempts(self) -> list[Attempt]:
@@ -126,7 +131,7 @@ class Run:
 
     @property
     def current(self) -> Attempt | None:
-        in_order = sorted(self.open_attempts, key=lambda each: each.reason is not Reason.NOT_NEEDED)
+        in_order = sorted(self.open_attempts, key=lambda each: each.outlived_by is None)
         return in_order[-1] if in_order else None
 
     @property
@@ -148,9 +153,17 @@ class Run:
 
     @property
     def attempts_used(self) -> int:
-        """The pods that count towards --max-attempts. A kept one does only once it runs the job."""
+        """The pods that count towards --max-attempts. A kept one does only once it runs the job.
+
+        One that was interrupted does not, and neither does one that it has beaten in a race.
+        """
         used = (each for each in self.rented if each.job_started or not each.taken_from)
-        return sum(not attempt.was_interrupted for attempt in used)
+        free = {each.number for each in self.attempts if each.was_interrupted}
+        beaten = {each.number for each in self.attempts if each.reason is Reason.NOT_NEEDED}
+        return sum(
+            not (each.number in free or (each.number in beaten and each.outlived_by in free))
+            for each in used
+        )
 
     @property
     def interruptions(self) -> int:

@@ -304,6 +304,10 @@ def _run_of(document: Document, leases: list[Document]) -> Run:
     return documents.from_document(Run, document)
 
 
+class NoSuchRunError(UsageError):
+    pass
+
+
 def choose(text: str, found: Sequence[Run | Batch], *, for_its_pod: bool) -> Run | Batch:
     """Pick from those that have this name, or an id that starts so. A name goes first.
 
@@ -319,5 +323,5 @@ def choose(text: str, found: Sequence[Run | Batch], *, for_its_pod: bool) -> Run
     if len(meant) > 1:
         raise UsageError(f"{text!r} could be {' or '.join(each.id for each in meant[:5])}")
     if not meant:
-        raise UsageError(f"there is no run {text!r}; `podguard ps --all` lists them")
+        raise NoSuchRunError(f"there is no run {text!r}; `podguard ps --all` lists them")
     return meant[0]

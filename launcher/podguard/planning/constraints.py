@@ -88,7 +88,7 @@ def constraints_of(run: Run, endpoint: Endpoint, others: Sequence[Attempt] = ())
     gives_up = request.on_demand_after is not None and len(outbid) >= request.on_demand_after
     sold_out, poor_places = _sold_out_and_poor(here, run.offers_valid_from)
     return Constraints(
-        software=software_of(run, others),
+        software=software_of(run, others).at(endpoint),
         terms=replace(plan.terms, spot=plan.terms.spot and not gives_up),
         endpoint=endpoint,
         seconds=request.boot_timeout + plan.planned_time,
@@ -243,5 +243,5 @@ def _faulty_places(faults: list[Attempt], sound: list[Attempt]) -> Places:
 
 def _since_the_last_pod(run: Run, endpoint: Endpoint) -> list[Attempt]:
     """Return the attempts at a provider since the run last had a pod, the latest first."""
-    since = takewhile(lambda attempt: not attempt.lease.pod_id, reversed(run.attempts))
+    since = takewhile(lambda attempt: not attempt.lease.pod_id, reversed(run.main_attempts))
     return [attempt for attempt in since if attempt.lease.endpoint == endpoint]

@@ -65,7 +65,7 @@ def planned(
         inherited_packages=taken_from_the_image(job),
         judged=judged,
         lines_with_urls=setup.step.lines_with_urls,
-        keeps_torch=_is_the_same(software.build, image.build),
+        keeps_torch=is_the_same(software.build, image.build),
         built_with_torch=sorted(
             (listed - with_wheels) & {*data.load("packages")["built_with_torch"]}
         ),
@@ -116,6 +116,6 @@ def _without_torch(versions: Mapping[str, str]) -> dict[str, str]:
     return {n: v for n, v in versions.items() if not torch_builds.comes_with_torch(n)}
 
 
-def _is_the_same(locked: Build, images: Build) -> bool:
+def is_the_same(locked: Build, images: Build) -> bool:
     public = [str(build.torch).partition("+")[0] for build in (locked, images)]
     return bool(locked.torch) and public[0] == public[1] and locked.cuda == images.cuda

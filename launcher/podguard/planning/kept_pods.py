@@ -50,7 +50,7 @@ def choose(plan: Plan, store: Store, now: float) -> tuple[KeptPod | None, list[s
     """Return the pod to take, or else why each of the project's kept pods will not do."""
     notes = []
     for run in () if plan.request.schedule else of_project(plan.project or "", store, now):
-        attempt = run.attempts[-1]
+        attempt = run.main_attempts[-1]
         candidate = _as_an_offer(attempt, plan)
         why_not = next(_differences(plan, run, attempt, candidate), None)
         if not (why_not or attempt.lease.has_time_for(plan.planned_time, now)):
@@ -73,7 +73,8 @@ def _as_an_offer(attempt: Attempt, plan: Plan) -> Candidate:
 
 
 def _differences(plan: Plan, run: Run, attempt: Attempt, candidate: Candidate) -> Iterator[str]:
-    had, wanted, lease = run.plan.software, plan.software, attempt.lease
+    lease = attempt.lease
+    had, wanted = run.plan.software.at(lease.endpoint), plan.software.at(lease.endpoint)
     if lease.endpoint not in plan.endpoints:
         yield f"it is at another provider, {lease.endpoint.label}"
     if had.image != wanted.image:

@@ -24,6 +24,7 @@ from ..job.resolution.solution import Resolution
 from ..model import secrets
 from ..model.batch import Variations
 from ..model.offer import Endpoint, Terms
+from ..model.option_values import NEVER
 from ..model.plan import NO_TIMEOUT, USUAL_TIMEOUT, Buckets, GpuFilter, Plan
 from ..model.request import Request
 from ..model.run import Run
@@ -31,6 +32,7 @@ from ..model.store import Store
 from . import (
     buckets,
     cautions,
+    default_images,
     gpu_names,
     installation,
     kept_pods,
@@ -40,7 +42,7 @@ from . import (
 )
 from .constraints import for_each_provider
 from .downloads import sources_of
-from .software import expected_software, resolve_for, with_torch_choice
+from .software import expected_software, facts_for_the_plan, resolve_for, with_torch_choice
 
 _UNPACKED_OVER_DOWNLOAD = 2.5
 _OTHER_VOLUME_PATH = "/volume"
@@ -117,7 +119,7 @@ def make_quote(request: Request, job: Job, store: Store) -> Quote:
     fitted = buckets.fitted(job)
     admitted = search.admit(request, gpu_filter_of(request), terms_of(request))
     warnings = [*admitted.notes, *_slips_in(request, job), *job.warnings]
-    plan, resolution = _make_plan(request, job, fitted, admitted, warnings)
+    plan, resolution = _make_plan(request, job, fitted, admitted, store, warnings)
     kept, why_not = kept_pods.choose(plan, store, time.time())
     warnings += why_not
     read = fitted.inputs if fitted and fitted.setup_needs_inputs else ()
@@ -153,6 +155,7 @@ def _make_plan(
     job: Job,
     fitted: Buckets | None,
     admitted: search.Admitted,
+    store: Store,
     warnings: list[str],
 ) -> tuple[Plan, Resolution]:
     """Work out what the job needs of any pod, and add to the warnings."""
@@ -161,7 +164,7 @@ def _make_plan(
     timeout = request.timeout or USUAL_TIMEOUT
     if request.budget and not (request.timeout or any(each.is_free for each in abilities)):
         timeout = NO_TIMEOUT
-    image = search.image_for(request, admitted)
+    image, elsewhere, resolution = _images_for(request, job, admitted, store, warnings)
     warnings += image.warnings
     if fitted:
         buckets.refuse_out_of_reach(fitted.keys, (endpoint, *others))
@@ -172,16 +175,20 @@ def _make_plan(
             f"{admitted.first.title} and pass its id to --registry-auth"
         )
     disk_gb, volume_path = (
-        _disk(request, job, fitted, image, warnings),
+        _disk(request, job, fitted, [image, *elsewhere.values()], warnings),
         _volume_path(request, job, image),
     )
     terms = replace(terms, disk_gb=disk_gb, volume_path=volume_path)
-    resolution = resolve_for(job, image, may_swap_torch=request.may_swap_torch)
+    resolution = resolution or resolve_for(job, image, may_swap_torch=request.may_swap_torch)
     warnings += preflight.check(job, image.contents, resolution, force=request.force)
     warnings += resolution.troubles[:3]
     warnings += preflight.paths_left_at_home(job, _made_in_the_pod(job, fitted, terms))
     software = expected_software(image, job, resolution, request)
-    software = replace(software, download_gb=software.download_gb + _fetched_gb(fitted))
+    software = replace(
+        software,
+        download_gb=software.download_gb + _fetched_gb(fitted),
+        other_images={name: facts_for_the_plan(each) for name, each in elsewhere.items()},
+    )
     task = replace(job.task, install=installation.planned(job, image, resolution, software))
     if terms.min_download and not all(each.is_free for each in abilities):
         sources = sources_of(job, resolution, may_swap_torch=request.may_swap_torch)
@@ -204,6 +211,36 @@ def _make_plan(
     return plan, resolution
 
 
+def _images_for(
+    request: Request, job: Job, admitted: search.Admitted, store: Store, warnings: list[str]
+) -> tuple[images.ImageFacts, dict[str, images.ImageFacts], Resolution | None]:
+    """Return the first provider's image, those of others that differ, and any resolution.
+
+    Only that shows whether the job brings its own torch, so it is made for an image with one.
+    """
+    renting = admitted.renting()
+    if request.image or not renting:
+        return search.image_for(request, admitted), {}, None
+    kept = kept_pods.of_project(str(job.selection.root), store, time.time())
+    in_use = {run.plan.software.at(run.endpoint).image for run in kept}
+    whole = default_images.smallest(next(iter(renting.values())), default_images.ALL, [], in_use)
+    resolution = resolve_for(job, whole, may_swap_torch=request.may_swap_torch)
+    software = expected_software(whole, job, resolution, request)
+    needs = {
+        need
+        for each in job.with_each_script()
+        for need in default_images.needs_of(request, each, whole, resolution, software)
+    }
+    chosen = {
+        endpoint.name: default_images.smallest(provider, needs, warnings, in_use, known=whole)
+        for endpoint, provider in renting.items()
+    }
+    first = next(iter(chosen.values()))
+    elsewhere = {name: each for name, each in chosen.items() if each.name != first.name}
+    still_holds = first.contents.lacks_torch or first.build.torch == whole.build.torch
+    return first, elsewhere, resolution if still_holds else None
+
+
 def _slips_in(request: Request, job: Job) -> Iterator[str]:
     """Point out what is allowed, and may not be what the user means."""
     if job.buckets:
@@ -213,6 +250,8 @@ def _slips_in(request: Request, job: Job) -> Iterator[str]:
         yield from variations.warnings_of(job.variations)
     elif request.parallel:
         yield "--parallel does nothing without --each."
+    if request.hedge not in (None, NEVER) and request.volume_and_path()[0]:
+        yield "--hedge does nothing with a network volume, which a second host would get to see."
     yield from preflight.limits_after_the_dashes(job, request.budget, request.max_price)
 
 
@@ -253,14 +292,14 @@ def _disk(
     request: Request,
     job: Job,
     fitted: Buckets | None,
-    image: images.ImageFacts,
+    any_of: list[images.ImageFacts],
     warnings: list[str],
 ) -> int:
     """Return the size of disk to ask for.
 
     A pod whose image does not fit never starts, and bills all the same.
     """
-    download = (image.download_bytes or 0) / 1e9
+    download = max(each.download_bytes or 0 for each in any_of) / 1e9
     upload = 0 if request.volume_and_path()[0] else job.selection.size / 1e9
     unpacking = fitted.checkpoint_size / 1e9 if fitted else 0
     inputs = 0 if request.volume_and_path()[0] else _fetched_gb(fitted) + unpacking

@@ -14,7 +14,7 @@ from podguard_entrypoint.errors import PodguardError, UsageError
 from podguard_entrypoint.gate.tables import gpus
 from podguard_entrypoint.versions import show
 
-from .. import data, providers
+from .. import providers
 from ..images import facts as images
 from ..images.guess import Contents
 from ..images.image import NoSuchImageError
@@ -46,6 +46,15 @@ class Admitted:
     @property
     def first(self) -> Provider:
         return next(iter(self.providers.values()))
+
+    def renting(self) -> dict[Endpoint, Provider]:
+        """Return those whose pods need an image, also if they are down."""
+        endpoints = (*self.providers, *self.down)
+        return {
+            each: self.providers.get(each) or providers.connect(each)
+            for each in endpoints
+            if not providers.capabilities(each).is_a_machine
+        }
 
 
 def admit(
@@ -177,19 +186,14 @@ def learn_image(name: str, provider: Provider, *, try_engine: bool = False) -> i
 
 
 def image_for(request: Request, admitted: Admitted) -> images.ImageFacts:
-    """Return what the job starts from: an image or, if nothing may be rented, a machine's own."""
-    endpoints = [*admitted.providers, *admitted.down]
-    name = request.image or data.load("images")["default"]
-    if not all(providers.capabilities(each).is_a_machine for each in endpoints):
-        rented = (
-            each for each in admitted.providers.values() if not each.capabilities.is_a_machine
-        )
-        provider = next(rented, admitted.first)
-        return learn_image(name, provider, try_engine=provider.capabilities.uses_local_images)
-    if not request.image:
+    """Return the image that the user has named or, if nothing may be rented, a machine's own."""
+    if not (name := request.image):
         return _as_an_image(admitted.first.own_software(request.python), admitted.first.title)
+    if provider := next(iter(admitted.renting().values()), None):
+        return learn_image(name, provider, try_engine=provider.capabilities.uses_local_images)
     try:  # its Docker has logins and images of its own
-        return replace(images.learn(name, try_engine=not endpoints[0].url), private=False)
+        is_here = not next(iter(admitted.providers)).url
+        return replace(images.learn(name, try_engine=is_here), private=False)
     except NoSuchImageError as error:
         return images.ImageFacts(name, key="", warnings=(f"Unless Docker has it there: {error}.",))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from podguard_entrypoint import versions
 from podguard_entrypoint.gate import command_line, targets
@@ -26,7 +26,7 @@ from ..job.resolution.compilation import Platform
 from ..job.resolution.indexes import indexes_for
 from ..job.resolution.resolver import ResolveInput, resolve
 from ..job.resolution.solution import Package, Packages, Resolution
-from ..model.plan import CardNeed, ExpectedSoftware, TorchChoice
+from ..model.plan import CardNeed, ExpectedSoftware, OtherImage, TorchChoice
 from ..model.request import Request
 
 _USUAL_PYTHON = "3.12"
@@ -104,23 +104,26 @@ def card_needs(job: Job, packages: Packages) -> Iterator[CardNeed]:
             yield CardNeed(need["arch"], f"{name} ({place})", is_used=False)
 
 
+def facts_for_the_plan(image: ImageFacts) -> OtherImage:
+    size = image.download_bytes
+    is_public = size is not None and not image.private
+    return OtherImage(image.name, image.key, image.required_cuda, size and size / 1e9, is_public)
+
+
 def expected_software(
     image: ImageFacts, job: Job, resolution: Resolution, request: Request
 ) -> ExpectedSoftware:
     packages = packages_of(job, resolution)
     software = ExpectedSoftware(
-        image=image.name,
-        image_key=image.key,
+        **asdict(facts_for_the_plan(image)),
         build=(image.build),
         basis=image.basis,
         source=image.source,
         may_change=job.unknown_installer is not None,
-        required_cuda=image.required_cuda,
         cpu=image.cpu,
         download_gb=((image.download_bytes or 0) + job.selection.size) / 1e9,
         packages=tuple(sorted(job.needs.packages | set(job.task.require))),
         uses_torch=job.needs.torch,
-        is_public=image.download_bytes is not None and not image.private,
         is_unresolved=any((resolution.gaps, resolution.problems, *(s.problems for s in job.steps))),
         packages_cuda=driver_floor(packages),
         card_needs=tuple(card_needs(job, packages)),

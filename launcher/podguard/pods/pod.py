@@ -54,8 +54,8 @@ class NoStore:
 class Accounts:
     """The providers that one process talks to, each connected once."""
 
-    clock: Clock
-    timeouts: Timeouts
+    clock: Clock = field(default_factory=Clock)
+    timeouts: Timeouts = field(default_factory=Timeouts)
     _providers: dict[Endpoint, Provider] = field(default_factory=dict)
 
     def to(self, endpoint: Endpoint) -> Provider:

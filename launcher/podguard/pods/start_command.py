@@ -18,7 +18,7 @@ from podguard_entrypoint.protocol import wire
 
 from ..system.shell import python_command
 
-_LONGEST_WAIT_FOR_LAUNCHER = 600
+LONGEST_WAIT_FOR_LAUNCHER = 600
 _LONGEST_VALUE = 250  # Vast.ai's specification hints at 256
 
 
@@ -49,7 +49,7 @@ def variables(
         "PORT": str(wire.PORT),
         "SECRET": wire.checksum(authorization(secret).encode()),
         "AGENT": wire.checksum(agent_at(loader.agent)),
-        "WAIT": f"{min(loader.boot_timeout, _LONGEST_WAIT_FOR_LAUNCHER):g}",
+        "WAIT": f"{min(loader.boot_timeout, LONGEST_WAIT_FOR_LAUNCHER):g}",
         **({"LASTING": "1"} if loader.has_lasting_volume else {}),
         **_spread("TLS", pem or ""),
         **_spread("WAYS", json.dumps(termination) if termination else ""),

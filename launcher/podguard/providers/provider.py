@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class BootTime:
+    """After how long a new pod counts as late: so many seconds, and more for each GB of image."""
+
+    seconds: float
+    for_each_gb: float
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """How providers differ. The rest of podguard asks this, and never which provider it is."""
 
@@ -43,6 +51,10 @@ class Capabilities:
     """Whether its answers are free of lag and of rate limits."""
     hides_doubtful_offers: bool = False
     """Whether `offers` leaves those with doubts out, unless its hints are loose."""
+    own_images: str = ""
+    """The key under which `data/images.json` has those that its hosts are likely to hold."""
+    late_after: BootTime | None = None
+    """None where no pod is ever raced against another."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +125,7 @@ class Pod:
     message: str = field(default="", compare=False)
     time_limit: float | None = None
     """The seconds after which the provider takes it back."""
+    created: float | None = field(default=None, compare=False)
     was_cancelled: bool = False
     """Whether somebody has ended it on purpose, with the provider's own tools."""
 

@@ -27,6 +27,10 @@ class KeySource:
     how_to_store: str = ""
     """Completes "For slots to find it, ..."."""
 
+    @property
+    def is_set(self) -> bool:
+        return any(self.from_environment()) or any(self.from_files())
+
     def require(self) -> str:
         key = next(self.from_environment(), None) or next(self.from_files(), None)
         if key is None:

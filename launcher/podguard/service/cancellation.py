@@ -10,10 +10,9 @@ from podguard_entrypoint.errors import PodguardError
 from ..exit_codes import EXIT_NO_POD, EXIT_NOT_GONE
 from ..model.batch import Batch
 from ..model.run import Run, RunState
-from ..model.store import Store
+from ..model.store import NoSuchRunError, Store
 from ..pods.pod import Accounts, UnconfirmedError
 from ..supervisor import kept_pods
-from ..system.clock import Clock, Timeouts
 from ..system.database import StoreError
 from . import earlier_releases, runs, watchers, without_store
 from .watchers import View
@@ -32,7 +31,7 @@ def cancel(prefix: str, view: View, *, discard: bool) -> Run | Batch:
     """
     try:
         store = Store()
-        work = store.find_run_or_batch(prefix, for_its_pod=True)
+        work = _named(store, prefix)
         if work.state is not RunState.ENDED:
             store.request_cancel(work.id, signal.SIGTERM, discard=discard)
         return _see_to_its_end(store, work, view, discard=discard)
@@ -62,17 +61,30 @@ def cancel_all(view: View, *, discard: bool) -> Iterator[Run | Batch | PodguardE
             yield error
 
 
+def _named(store: Store, text: str) -> Run | Batch:
+    """The id of the pod that a run works on, or keeps, stands for that run."""
+    try:
+        return store.find_run_or_batch(text, for_its_pod=True)
+    except NoSuchRunError:
+        for run in runs.with_a_pod(store):
+            own = run.current or run.kept
+            if own and own.lease.pod_id == text and own.outlived_by is None:
+                return run
+        raise
+
+
 def _see_to_its_end(store: Store, work: Run | Batch, view: View, *, discard: bool) -> Run | Batch:
     if work.release:
         _cancel_for_an_earlier_release(work, discard=discard)
     elif work.state is not RunState.ENDED:
         watchers.watcher(store, watchers.reopen(store, work), view).follow()
     for run in (run for run in store.with_a_kept_pod() if work.id in (run.id, run.batch)):
+        pod = run.main_attempts[-1].lease.pod_id
         try:
-            kept_pods.delete(store, run.id, Accounts(Clock(), Timeouts()), discard=discard)
+            kept_pods.delete(store, run.id, Accounts(), discard=discard)
         except UnconfirmedError as problem:
             raise KeptPodNotGoneError(
-                f"pod {run.leases[-1].pod_id} of run {run.id} could not be confirmed gone and may "
+                f"pod {pod} of run {run.id} could not be confirmed gone and may "
                 f"still be billing: {problem}; run `podguard sweep`"
             ) from None
     # Opening the store drops an earlier release's tables, with their secrets, after its last run.
@@ -80,7 +92,7 @@ def _see_to_its_end(store: Store, work: Run | Batch, view: View, *, discard: boo
 
 
 def _cancel_for_an_earlier_release(work: Run | Batch, *, discard: bool) -> None:
-    accounts = Accounts(Clock(), Timeouts())
+    accounts = Accounts()
     if remaining := earlier_releases.cancel(work, accounts, discard=discard):
         fates = (f"pod {each.pod} {_FATES[each.action]} ({each.message})" for each in remaining)
         error = PodguardError(f"{', '.join(fates)}, since {earlier_releases.advice(work)}")

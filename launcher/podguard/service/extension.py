@@ -18,7 +18,6 @@ from ..pods.channel import PodGoneError, RetryingChannel
 from ..pods.pod import Accounts, UnconfirmedError
 from ..supervisor import kept_pods, ownership
 from ..supervisor.permissions import may_run_again
-from ..system.clock import Clock, Timeouts
 from ..system.units import dollars
 from . import earlier_releases
 
@@ -62,7 +61,7 @@ def request(store: Store, work: Run | Batch, limits: NewLimits) -> int:
                 f"from the job's start, and {attempt.run} has run for {durations.show(age)}"
             )
     if waits and limits.keep is not None:
-        waited = now - (runs[0].attempts[-1].open_since or now)
+        waited = now - (runs[0].main_attempts[-1].open_since or now)
         limits = replace(limits, keep=None, keep_on_failure=waited + limits.keep)
     return store.request_limits(work.id, limits)
 
@@ -103,7 +102,7 @@ def _for_a_kept_pod(store: Store, work: Run | Batch, limits: NewLimits) -> None:
     """Be the owner of the run that keeps it, since its record changes too."""
     while keeper := next(filter(_waits, _runs_of(store, work)), None):
         try:
-            with kept_pods.owning(store, keeper.id, Accounts(Clock(), Timeouts())):
+            with kept_pods.owning(store, keeper.id, Accounts()):
                 if _waits(run := store.find(keeper.id)) and _keep_longer(store, run, limits):
                     return
         except UnconfirmedError as problem:
@@ -125,7 +124,7 @@ def _keep_longer(store: Store, run: Run, limits: NewLimits) -> bool:
             raise UsageError(f"this pod waits for the next job; use `podguard extend {batch.id}`")
         runs = store.jobs_of(batch.id)
     _refuse_a_spent_budget(limits.budget, runs, now)
-    lease, lifetime = run.attempts[-1].lease, None
+    lease, lifetime = run.main_attempts[-1].lease, None
     seconds = (lease.kept_until or now) - now if limits.keep is None else limits.keep
     if (budget := limits.budget or run.request.budget) and lease.price:
         left = budget - for_ending(budget) - sum(each.cost(now) for each in runs)

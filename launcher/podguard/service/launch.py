@@ -30,7 +30,6 @@ from ..supervisor.decisions import for_error
 from ..supervisor.kept_pods import collect as collect_from_a_kept_pod
 from ..supervisor.reports import post_report, write_report
 from ..system import home, room, trace
-from ..system.clock import Clock, Timeouts
 from ..system.trace import passing_over
 
 
@@ -66,7 +65,7 @@ def _earlier_results(request: Request, name: str, store: Store) -> EarlierResult
                 f"{run.id}"
             )
         if not (request.dry_run or run.release):
-            collect_from_a_kept_pod(store, run.id, Accounts(Clock(), Timeouts()))
+            collect_from_a_kept_pod(store, run.id, Accounts())
     except (UsageError, UnconfirmedError) as error:
         raise UsageError(f"--from: {error}") from None
     return EarlierResults.of(store.find(run.id))

@@ -152,4 +152,6 @@ def command_in(run: Run, command: Sequence[str]) -> RemoteCommand:
     """Prepare a command for a run's pod, with the job's folder and variables."""
     refuse_the_account_key(command)
     channel = agent_of(run, to_write=True)
-    return RemoteCommand(channel, orders.job_of(run, run.attempts[-1])._replace(command=[*command]))
+    return RemoteCommand(
+        channel, orders.job_of(run, run.main_attempts[-1])._replace(command=[*command])
+    )

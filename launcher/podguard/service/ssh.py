@@ -102,11 +102,11 @@ def connect(store: Store, login: str, on_wait: Callable[[], None]) -> RemoteSock
     host = prepare(run, on_wait)
     if user != host.user:
         raise UsageError(f"the user of this pod is {host.user}; connect to {host.user}@{name}")
-    _pin(store, name.lower(), run.attempts[-1].lease.name, str(host.key))
+    _pin(store, name.lower(), run.main_attempts[-1].lease.name, str(host.key))
     channel = agent_of(run, to_write=True)
     tunnel = RemoteSocket(channel)
     try:
-        channel.call(calls.SshOpen(tunnel.name, orders.job_of(run, run.attempts[-1])))
+        channel.call(calls.SshOpen(tunnel.name, orders.job_of(run, run.main_attempts[-1])))
     except AgentError as error:
         raise PodGoneError(f"the pod of run {run.id} cannot serve SSH: {error}") from None
     return tunnel
@@ -118,7 +118,7 @@ def _pin(store: Store, name: str, pod: str, key: str) -> None:
     with locks.held(path.with_suffix(".lock")):
         rows = (line.partition(" ") for line in _text_of(path).splitlines())
         pods = {lease.name for run in store.unfinished() for lease in run.leases}
-        pods |= {run.leases[-1].name for run in store.with_a_kept_pod()}
+        pods |= {run.main_attempts[-1].lease.name for run in store.with_a_kept_pod()}
         known = {host: rest for host, _, rest in rows if rest.rpartition(" ")[2] in pods}
         known[name] = known.setdefault(pod, f"{key} {pod}")
         path.with_suffix(".new").write_text("".join(f"{h} {rest}\n" for h, rest in known.items()))

@@ -110,8 +110,9 @@ class _Sweeper:
         if run.state is RunState.HELD and lease and lease.state is LeaseState.STOPPED:
             return Swept("spared", run.id, pod, f"it holds results; see `podguard attach {run.id}`")
         swept = Swept("resumed", run.id, pod, "its run had no owner")
-        if lease and lease.state is LeaseState.DELETING:
-            swept = self._delete(lease)
+        doomed = (each.lease for each in run.open_attempts if each.phase is LeaseState.DELETING)
+        if fates := [*map(self._delete, doomed)]:
+            swept = min(fates, key=lambda fate: fate.action != "failed")
         if not self.dry_run and swept.action != "failed":
             ownership.reopen(self.store, run.id, may_start_pod=False)
             ownership.start_supervisor(run)

@@ -13,7 +13,6 @@ from ..model.store import Store
 from ..pods.pod import Accounts
 from ..supervisor import emergency, ownership
 from ..supervisor.emergency import Swept
-from ..system.clock import Clock, Timeouts
 from ..system.database import StoreError
 from .sweep import sweep
 
@@ -46,7 +45,7 @@ def _cancel(
 ) -> PodguardError:
     for batch_id in {run.batch for run in runs if run.batch and whole_batches}:
         run_files.note_cancel(batch_id, discard=discard)
-    outcomes = [emergency.cancel(run, _accounts(), discard=discard) for run in runs]
+    outcomes = [emergency.cancel(run, Accounts(), discard=discard) for run in runs]
     return BillsEndedError(cause, outcomes)
 
 
@@ -55,7 +54,7 @@ def report(cause: StoreError, prefix: str = "") -> PodguardError:
     outcomes = [
         Swept("spared", run.id, run.current.lease.pod_id, "its supervisor looks after it")
         if ownership.has_owner(run.id)
-        else emergency.end_bill(run, _accounts())
+        else emergency.end_bill(run, Accounts())
         for run in emergency.unfinished(prefix)
         if run.current
     ]
@@ -68,13 +67,9 @@ def sweep_or_stop(*, dry_run: bool = False) -> list[Swept]:
         store = Store()
         if not dry_run and store.unfinished():
             store.prove_writable()
-        return list(sweep(store, _accounts(), dry_run=dry_run))
+        return list(sweep(store, Accounts(), dry_run=dry_run))
     except StoreError as error:
         raise (error if dry_run else report(error)) from None
-
-
-def _accounts() -> Accounts:
-    return Accounts(Clock(), Timeouts())
 
 
 def _describe(outcome: Swept) -> str:

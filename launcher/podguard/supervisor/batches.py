@@ -170,8 +170,8 @@ def _hold(batch: Batch, store: Store, held: list[Run], undeleted: list[Run], now
     causes = [
         Conclusion.of(
             Outcome.POD_NOT_GONE,
-            f"Pod {run.leases[-1].pod_id} could not be confirmed gone and may still be billing; "
-            "run `podguard sweep`.",
+            f"Pod {run.main_attempts[-1].lease.pod_id} could not be confirmed gone and may still "
+            "be billing; run `podguard sweep`.",
         )
         for run in undeleted
     ]

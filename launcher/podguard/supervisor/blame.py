@@ -52,8 +52,8 @@ def accept_first_gate(context: AttemptContext, report: Report) -> bool:
     context.report(events.GateReported(report, is_first=True), save=False)
     is_bare = context.lease.offer.build is not None
     shows_the_image = not (plan.task.python or context.attempt.taken_from or is_bare)
-    if (build.targets or build.cpu_only) and plan.software.image_key and shows_the_image:
-        known_builds.remember(plan.software.image_key, build, "an earlier pod's gate")
+    if (build.targets or build.cpu_only) and context.software.image_key and shows_the_image:
+        known_builds.remember(context.software.image_key, build, "an earlier pod's gate")
     speaks_for_the_job = plan.task.runs_images_torch or not report.survey.gpus
     failures = [f for f in report.failures if speaks_for_the_job or f.check in _OF_THE_HOST_ALONE]
     # Of several nodes, the one that was surveyed need not be the one that failed.

@@ -11,11 +11,11 @@ from podguard_entrypoint.gate.report import Finding
 
 from ..model import secrets
 from ..model.attempt import Attempt, Reason
-from ..model.lease import Lease
+from ..model.lease import Lease, LeaseState
 from ..model.notice import Level, Notice
 from ..model.offer import Endpoint
 from ..model.outcome import Conclusion
-from ..model.plan import Plan
+from ..model.plan import ExpectedSoftware, Plan
 from ..model.request import Request
 from ..model.run import Run
 from ..model.store import Cancellation, Store
@@ -50,6 +50,8 @@ class Memory:
 
     saves: int = 0
     next_search_for_late_pods: float = 0
+    deletes_put_off: dict[int, float] = field(default_factory=dict)
+    """When to try again, by the number of an attempt that has lost a race."""
     activity: tuple[str, str, float] = ("", "", 0)
     said: set[str] = field(default_factory=set)
     accepted: set[Endpoint] = field(default_factory=set)
@@ -168,6 +170,16 @@ class AttemptContext(RunContext):
         return self.attempt.lease
 
     @property
+    def software(self) -> ExpectedSoftware:
+        return self.plan.software.at(self.lease.endpoint)
+
+    @property
+    def rival(self) -> Attempt | None:
+        """The run's other pod that is starting, if there is one."""
+        others = (each for each in self.run.open_attempts if each is not self.attempt)
+        return next((each for each in others if each.phase is LeaseState.BOOTING), None)
+
+    @property
     def pod(self) -> LeasedPod:
         return self.accounts.pod(self.lease, self)
 
@@ -180,9 +192,14 @@ class AttemptContext(RunContext):
 
     def report(self, event: events.Event, *, save: bool = True) -> None:
         """Apply the rule for an event, store what follows from it, and tell whoever watches."""
-        before = self.attempt.phase
+        before, rival = self.attempt.phase, self.rival
         self.adopt_limits()
-        attempt, state, notice = transition(self.attempt, event, self.plan, self.cancellation)
+        attempt, state, notice = transition(
+            self.attempt, event, self.plan, self.cancellation, rival.number if rival else None
+        )
+        is_decided = attempt.reason or state is LeaseState.READY
+        if rival and is_decided and not attempt.outlived_by:  # in the same save, or both would act
+            self.of(rival).report(events.NotNeeded(), save=False)
         attempt.lease.move(state or attempt.lease.state)
         self.run.attempts[self.index] = attempt
         if attempt.phase is not before:

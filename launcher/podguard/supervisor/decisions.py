@@ -82,13 +82,15 @@ def _at_limit(run: Run, now: float) -> Conclusion | None:
         return Conclusion.of(Outcome.NO_POD, message)
     if run.attempts_used >= request.max_attempts:
         message = f"No attempt is left under --max-attempts {request.max_attempts}."
-        return Conclusion.of(Outcome.NO_POD, f"{message} The last: {run.rented[-1].message}")
+        return Conclusion.of(
+            Outcome.NO_POD, f"{message} The last: {(run.last_rented or run.rented[-1]).message}"
+        )
     return None
 
 
 def lacks_only_a_pod(run: Run, conclusion: Conclusion) -> bool:
     """Whether a run ends so because no pod was to be had, and its job could still use one."""
-    was_turned_away = run.started is None or not run.attempts[-1].lease.pod_id
+    was_turned_away = run.started is None or not run.main_attempts[-1].lease.pod_id
     is_of_the_market = conclusion.outcome in (Outcome.NO_POD, Outcome.REFUSED, Outcome.OUTAGE)
     return is_of_the_market and was_turned_away and not run.rents_no_more
 

@@ -41,7 +41,7 @@ class QueuedTooLong:
 
 @dataclass(frozen=True)
 class NotNeeded:
-    """Another of the run's pods has answered first."""
+    """The pod that it races has won, or has ended the run."""
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def collect(store: Store, run_id: str, accounts: Accounts) -> None:
     if is_due(store.find(run_id)):
         with owning(store, run_id, accounts):
             while is_due(run := store.find(run_id)):
-                exists = _look_at(accounts.pod(run.attempts[-1].lease, NoStore()))
+                exists = _look_at(accounts.pod(run.main_attempts[-1].lease, NoStore()))
                 if not exists or _collect_late_writes(RunContext(run, store, accounts)):
                     return
 
@@ -114,7 +114,7 @@ def _take_from(context: RunContext, keeper_id: str) -> str | None:
     keeper = store.find(keeper_id)
     if why_not := _obstacle(keeper, context.clock.now()):
         return why_not
-    last = keeper.attempts[-1]
+    last = keeper.main_attempts[-1]
     attempt = Attempt(
         run.id,
         len(run.attempts) + 1,
@@ -133,7 +133,7 @@ def _take_from(context: RunContext, keeper_id: str) -> str | None:
 
 
 def _obstacle(keeper: Run, now: float) -> str | None:
-    lease = keeper.attempts[-1].lease
+    lease = keeper.main_attempts[-1].lease
     if lease.payer != keeper.id:
         return "another run has just taken it"
     return None if keeper.state is RunState.ENDED and lease.can_be_taken(now) else "its time is up"
@@ -158,8 +158,9 @@ def _collect_late_writes(context: RunContext) -> bool:
     """
     run, now = context.run, context.clock.now()
     run.state, run.rents_no_more = RunState.ACTIVE, True
-    run.attempts[-1] = transition(run.attempts[-1], events.PodEntered(now), run.plan).attempt
-    if is_ours := pool.take(context.store, run.attempts[-1].lease, run, now):
+    last = context.of(run.main_attempts[-1])
+    run.attempts[last.index] = transition(last.attempt, events.PodEntered(now), run.plan).attempt
+    if is_ours := pool.take(context.store, last.lease, run, now):
         drive(context)
     return is_ours
 

@@ -8,7 +8,7 @@ from ..system import locks
 from ..system.clock import tries
 from ..system.safeguards import safeguard
 from . import ownership
-from .context import RunContext
+from .context import AttemptContext, RunContext
 
 _SHARE_OF_THE_TIME = 0.1
 
@@ -26,6 +26,12 @@ def delete_any(context: RunContext) -> None:
         context.say("twin", f"Deleted pod {pod}, which turned up late.", "warning")
     pause = (context.clock.awake() - began) / _SHARE_OF_THE_TIME
     context.memory.next_search_for_late_pods = began + max(pause, context.timeouts.provider_poll)
+
+
+def watch_for(context: AttemptContext) -> None:
+    """Such a pod is never given a job, so the run can go on while it is looked for."""
+    context.lease.late_pod_until = context.clock.now() + context.timeouts.late_pod
+    context.lease.is_unconfirmed = True
 
 
 def delete_until_overdue(context: RunContext) -> None:

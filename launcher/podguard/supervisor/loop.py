@@ -146,7 +146,7 @@ class _Supervisor:
     def _is_due(self, keeper: Run) -> bool:
         waited = self._clock.awake() - self._kept_since.setdefault(keeper.id, self._clock.awake())
         is_overdue = waited >= (keeper.request.keep or self._timeouts.hand_over)  # by any clock
-        return is_overdue or not keeper.attempts[-1].lease.can_be_taken(self._clock.now())
+        return is_overdue or not keeper.main_attempts[-1].lease.can_be_taken(self._clock.now())
 
     def _tend_the_pool(self, wanted: int) -> None:
         """Leave a pod for each run that needs one, and so many more. Have the others deleted."""

@@ -72,6 +72,13 @@ def job_of(run: Run, attempt: Attempt) -> JobOrder:
     )
 
 
+def trial(context: AttemptContext) -> calls.TryTheGate:
+    """A pod that may lose its race learns neither the command nor the variables."""
+    job = job_of(context.run, context.attempt)
+    needs = {name: getattr(job, name) for name in ("python", "gpus", "vram_gb", "allow")}
+    return calls.TryTheGate(JobOrder(job.run, job.attempt, command=(), env={}, **needs))
+
+
 def installation_for(context: AttemptContext) -> Install | None:
     """Return what to install, now that the first gate has shown what the pod is.
 

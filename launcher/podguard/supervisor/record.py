@@ -37,7 +37,7 @@ def note_software(run: Run, software: Software | None) -> None:
 
 def report(run: Run, now: float) -> dict[str, Any]:
     """Return the run's report, with its provenance."""
-    plan, request = run.plan, run.request
+    planned, request = run.plan.software.at(run.endpoint), run.request
     software = storage.load(str(run.folder / _SOFTWARE)) or {}
     values = ((each, getattr(request, each.name)) for each in OPTIONS)
     provenance = {
@@ -49,8 +49,8 @@ def report(run: Run, now: float) -> dict[str, Any]:
             if value != option.default and option.name not in _SAY_NOTHING_OF_THE_RESULT
         },
         "git": storage.load(str(run.folder / checkout.FACTS)),
-        "image": plan.software.image,
-        "image_digest": key if "sha256:" in (key := plan.software.image_key) else None,
+        "image": planned.image,
+        "image_digest": key if "sha256:" in (key := planned.image_key) else None,
         "python": software.get("python"),
         "packages": software.get("packages", {}),
     }

@@ -33,6 +33,7 @@ from ..model.notice import Notice
 from ..model.plan import Plan
 from ..model.store import Cancellation
 from ..providers import errors
+from ..system.safeguards import safeguard
 from . import events, permissions
 from .decisions import finish_message, limit_message
 from .permissions import Reach
@@ -56,9 +57,14 @@ class Transition(NamedTuple):
 
 
 def transition(
-    attempt: Attempt, event: events.Event, plan: Plan, cancellation: Cancellation | None = None
+    attempt: Attempt,
+    event: events.Event,
+    plan: Plan,
+    cancellation: Cancellation | None = None,
+    rival: int | None = None,
 ) -> Transition:
-    rules = _Rules(attempt, plan, cancellation)
+    """`rival` is the number of an attempt whose pod races this one's."""
+    rules = _Rules(attempt, plan, cancellation, rival)
     if isinstance(event, events.RentalEvent):
         return rules.while_renting(event)
     if isinstance(event, events.FaultEvent):
@@ -79,6 +85,7 @@ class _Rules:
     attempt: Attempt
     plan: Plan
     cancellation: Cancellation | None
+    rival: int | None
 
     def while_renting(self, event: events.RentalEvent) -> Transition:
         match event:
@@ -95,7 +102,8 @@ class _Rules:
                 message = f"No machine came free in {durations.show(seconds)}; --wait allows more."
                 return self._end(Reason.QUEUED_TOO_LONG, message)
             case events.NotNeeded():
-                return self._end(Reason.NOT_NEEDED, "Another pod was ready first.")
+                message = f"Pod {self.attempt.lease.pod_id} is not needed."
+                return self._end(Reason.NOT_NEEDED, message)._replace(notice=None)
             case events.AgentAnswered():
                 return self._out_of_sight(seen_running=False)._begin(Stage.WORKING)
 
@@ -394,9 +402,18 @@ class _Rules:
                 reason=Reason.FINISHED, message=finish_message(attempt.job_exit_code)
             )
         else:
-            rules = self._with(reason=reason, blame=blame, message=message)
+            rules = self._with(reason=reason, blame=blame, message=message)._out_of_the_race()
         moved = rules._begin(then) if then else rules._release(reach)
         return moved._replace(notice=Notice(reason, message, "warning", findings))
+
+    @safeguard("the loser of a race decides nothing")
+    def _out_of_the_race(self) -> _Rules:
+        """Leave the run to a rival, unless this pod has shown that no other is wanted."""
+        attempt = self.attempt
+        is_final = attempt.reason is Reason.CANCELLED or not permissions.may_run_again(
+            attempt, self.plan
+        )
+        return self if is_final and attempt.lease.pod_id else self._with(outlived_by=self.rival)
 
     def _release(self, reach: Reach = Reach.POSSIBLE) -> Transition:
         """Let go of the pod: have it kept or deleted if that is allowed, and otherwise stopped."""

@@ -35,7 +35,7 @@ def test_a_request_has_the_options_and_defaults_of_the_command_line():
 )
 def test_an_option_means_the_same_as_a_flag_a_variable_and_in_a_file(option, monkeypatch):
     usual = {"SWITCH": "true", "URL": "http://127.0.0.1:9/", "EACH": "a=1,2"}
-    usual |= {"DURATION": "7m", "TIME_LIMIT": "7m", "CHECKS": "speed"}
+    usual |= {"DURATION": "7m", "TIME_LIMIT": "7m", "DELAY_OR_OFF": "off", "CHECKS": "speed"}
     texts = {getattr(option_values, name): text for name, text in usual.items()}
     text = (option.kind.choices or [texts.get(option.kind, "7")])[-1]
     text = "vast" if option.name == "provider" else text

@@ -137,11 +137,12 @@ def offer_json(candidate: Candidate) -> dict[str, Any]:
 
 def as_json(quote: Quote) -> dict[str, Any]:
     plan, selection = quote.plan, quote.job.selection
+    endpoint = quote.usable[0].endpoint if quote.usable else plan.endpoint
     return {
-        "provider": (quote.usable[0].endpoint if quote.usable else plan.endpoint).name,
+        "provider": endpoint.name,
         "simulated": providers.is_simulated(plan.endpoint),
         "takes_pod_of": plan.takes_from,
-        "image": plan.software.image,
+        "image": plan.software.at(endpoint).image,
         "torch": plan.software.build.torch,
         "basis": plan.software.basis,
         "torch_pinned_by": list(quote.resolution.torch_pinned_by),
@@ -230,9 +231,10 @@ def _provider_line(quote: Quote) -> str:
 def _image_line(quote: Quote) -> str:
     plan = quote.plan
     has_a_machine = any(providers.capabilities(each).is_a_machine for each in plan.endpoints)
-    if has_a_machine and plan.software.image and not plan.terms.names_an_image:
-        return f"{plan.software.image}, if a pod is rented"
-    return plan.software.image
+    others = (f"; on {name}, {each.image}" for name, each in plan.software.other_images.items())
+    line = "".join([plan.software.image, *others])
+    is_optional = has_a_machine and line and not plan.terms.names_an_image
+    return f"{line}, if a pod is rented" if is_optional else line
 
 
 def _build_line(quote: Quote) -> str:

@@ -14,7 +14,9 @@ from ...model.run import Run
 from ...model.store import Store
 from ...service import runs as service
 from ...service import watchers
+from ...service.account import ListedPod
 from ...supervisor import alerts
+from ...supervisor.emergency import Swept
 from ...supervisor.reports import report_of
 from ...system.units import counted, dollars
 from .console import table
@@ -102,7 +104,7 @@ def _row(store: Store, each: Run | Batch, now: float) -> dict[str, str]:
     return common | {
         "NAME": (store.batch(each.batch) or each).request.name or "",
         "STATUS": service.status_of(store, each),
-        "GPU": each.rented[-1].lease.offer.gpu if each.rented else "",
+        "GPU": each.last_rented.lease.offer.gpu if each.last_rented else "",
         "USE": _use(each),
         "COST": dollars(each.cost(now)),
         "COMMAND": "(dev pod)" if each.request.is_dev else _shortened(each.plan.task.command),
@@ -119,3 +121,21 @@ def _shortened(command: Sequence[str]) -> str:
     """Shorten a long command in its middle, since runs tend to differ in their last arguments."""
     text, half = " ".join(shlex.join(command).split()), _LONGEST_COMMAND // 2
     return text if len(text) <= _LONGEST_COMMAND else f"{text[: half - 3]}...{text[-half:]}"
+
+
+def swept_as_a_table(swept: Sequence[Swept], stream: IO[str], *, dry_run: bool) -> str:
+    would = "would be " if dry_run else ""
+    columns = {"POD": [s.pod or "" for s in swept], "RUN": [s.run or "" for s in swept]}
+    listed = [each if isinstance(each, ListedPod) else None for each in swept]
+    if any(listed):
+        columns["PROVIDER"] = [each.provider if each else "" for each in listed]
+        ages = (each.age_seconds if each else None for each in listed)
+        columns["AGE"] = ["" if age is None else durations.show(age) for age in ages]
+        prices = (each and each.price_usd_per_hour for each in listed)
+        columns["$/H"] = [f"{price:.2f}" if price else "" for price in prices]
+        costs = (each.cost_usd if each else None for each in listed)
+        columns["COST"] = ["" if cost is None else dollars(cost) for cost in costs]
+    columns["ACTION"] = [would + each.action for each in swept]
+    columns["WHY"] = [each.message for each in swept]
+    rows = zip(*columns.values(), strict=True)
+    return table(list(columns), rows, stream) if swept else "Nothing to sweep."

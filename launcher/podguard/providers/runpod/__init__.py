@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ...model.offer import Endpoint
 from ...system import text
 from ...system.clock import Clock, Timeouts
+from ..provider import BootTime, Capabilities
 from ..registration import KeySource, Registration, url_in
 
 if TYPE_CHECKING:
@@ -56,4 +57,6 @@ REGISTRATION = Registration(
         how_to_store=f'put apikey = "KEY" in {_KEY_FILE}',
     ),
     variables=("RUNPOD_API_BASE_URL",),
+    # It bills the pull, so wait out the usual ones: 27 to 73 s for a tiny image, 165 s for 16 GB.
+    capabilities=Capabilities(late_after=BootTime(75, 7), own_images="runpod"),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
@@ -151,7 +152,14 @@ class RunPod(Provider):
             region=row.get("dataCenterId"),
             cuda=versions.parse(row.get("cudaVersion")),
             address=self._proxy.replace("{pod}", row["id"]).replace("{port}", str(PORT)),
+            created=_moment(row.get("createdAt")),
         )
+
+
+def _moment(stamp: object) -> float | None:
+    with passing_over(ValueError):
+        return datetime.fromisoformat(str(stamp)).timestamp()
+    return None
 
 
 def _offer(row: dict[str, Any], terms: Terms) -> Offer | None:

@@ -85,6 +85,8 @@ class HostSpec:
     fault: str = ""
     card: str = ""
     """The GPU that it really has, if that is not the one on offer."""
+    pull_seconds: float = 0
+    """By how much a new pod takes longer to start there."""
     ram_gb: float = 50
     cpus: int = 8
     watts: float = 350

@@ -80,7 +80,7 @@ class World:
         lag = self.scenario.listing_lag_seconds
         delay = next((f.delay for f in self.faults if f.kind == "create-late"), 0) if late else 0
         pod.visible_from = pod.created + lag + delay
-        pod.start_at = pod.created + self.scenario.boot_seconds
+        pod.start_at = pod.created + self.scenario.boot_seconds + pod.machine.host.pull_seconds
         pod.system_log += [f"create container {pod.image_name}", "Pulling fs layer"]
         self.pods[pod.id] = pod
 

@@ -11,7 +11,7 @@ from ... import data
 from ...model.offer import Endpoint
 from ...system import text
 from ...system.clock import Clock, Timeouts
-from ..provider import Capabilities
+from ..provider import BootTime, Capabilities
 from ..registration import KeySource, Registration, url_in
 
 if TYPE_CHECKING:
@@ -55,6 +55,11 @@ REGISTRATION = Registration(
     variables=("VAST_URL",),
     gpu_names=lambda: data.load("vast_gpus")["names"],
     capabilities=Capabilities(
-        has_volumes=False, needs_certificate=True, hides_doubtful_offers=True
+        has_volumes=False,
+        needs_certificate=True,
+        hides_doubtful_offers=True,
+        own_images="vast",
+        # Below the median, 69 s for 1.3 GB: the slow hosts are so slow that a race pays for itself.
+        late_after=BootTime(40, 12),
     ),
 )

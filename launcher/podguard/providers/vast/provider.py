@@ -188,6 +188,8 @@ def _pod(row: dict[str, Any]) -> Pod:
         state=state,
         address=f"https://{host}:{port}" if host and port else None,
         message=row.get("status_msg") or "",
+        price=row.get("dph_total") or None,
+        created=row.get("start_date"),
     )
 
 

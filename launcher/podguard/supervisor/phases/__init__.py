@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...model.attempt import Stage
+from ...model.attempt import Attempt, Stage
 from ...model.lease import LeaseState
 from ..context import AttemptContext, RunContext
 from . import boot, collection, rental, reuse, shutdown, work
@@ -31,5 +31,9 @@ _STEPS: dict[LeaseState | Stage, Callable[[AttemptContext], None]] = {
 
 
 def advance(context: RunContext) -> None:
-    attempt = min(context.run.open_attempts, key=lambda each: [*_STEPS].index(each.phase))
+    def turn(attempt: Attempt) -> tuple[int, ...]:
+        is_put_off = attempt.number in context.memory.deletes_put_off
+        return is_put_off, [*_STEPS].index(attempt.phase), attempt.outlived_by is None
+
+    attempt = min(context.run.open_attempts, key=turn)
     _STEPS[attempt.phase](context.of(attempt))

@@ -1,4 +1,7 @@
-"""Waits for the first answer of a new pod's agent, and asks the provider why there is none."""
+"""Waits for the first answer of a new pod's agent, and asks the provider why there is none.
+
+Of two pods, the first to pass a trial of the gate is used.
+"""
 
 from __future__ import annotations
 
@@ -7,40 +10,41 @@ from podguard_entrypoint.gate.report import Finding
 
 from ...model.lease import LeaseState
 from ...pods import acquisition
-from ...pods.channel import UnreachableError
+from ...pods.channel import AgentError, UnreachableError
 from ...providers import boot_errors
 from ...providers.errors import ProviderError
 from ...providers.provider import Pod, PodState
+from ...system import trace
 from ...system.safeguards import safeguard
 from ...system.trace import passing_over
-from .. import events, late_pods, limits
+from .. import blame, events, limits, orders
 from ..context import AttemptContext, RunContext
+from .hedging import Hedge
+from .shutdown import delete_strays
 
 _WAITING = (LeaseState.QUEUED, LeaseState.BOOTING)
 _RESTART_LOOP = 4
 
 
 def wait_for_a_pod(context: RunContext) -> None:
-    """Watch all of the run's new pods until one answers or fails. The first to answer is used."""
+    """Watch the run's new pods until one is ready or fails, or another is rented."""
     clock, began = context.clock, context.clock.awake()
     waiting = [each for each in context.run.open_attempts if each.phase in _WAITING]
     watches = [_BootWatch(context.of(attempt)) for attempt in waiting]
     while True:
-        for watch in watches:
-            if watch.has_answered():
-                for other in (other for other in watches if other is not watch):
-                    other.context.report(events.NotNeeded())
-                watch.context.report(events.AgentAnswered())
-                return
+        if any(watch.has_come_up() for watch in watches):
+            return
         limits.renew(context)
         for watch in watches:
             if event := watch.look():
                 watch.context.report(event)
                 return
-        if any(watch.channel.agent_is_starting for watch in watches):
+        if any(watch.is_nearly_up for watch in watches):
             clock.sleep(0.05)
+        elif len(watches) == 1 and watches[0].hedge():
+            return
         else:
-            late_pods.delete_any(context)
+            delete_strays(context)
             clock.sleep(min(0.1 + (clock.awake() - began) / 50, 1))
 
 
@@ -54,18 +58,44 @@ class _BootWatch:
         self._up_since: float | None = None
         self._was_up = False
         self._starts = 0
+        self._is_on_trial = False
+        self._hedge = Hedge(context)
+        self._news = ("", context.clock.awake())
+        """What the provider last said of the pod, and since when."""
         self._begin()
 
-    def has_answered(self) -> bool:
+    @property
+    def is_nearly_up(self) -> bool:
+        return self._is_on_trial or self.channel.agent_is_starting
+
+    def has_come_up(self) -> bool:
+        """Return whether the wait is over, having reported how."""
+        context, self._is_on_trial = self.context, False
         if self._is_queued:
             return False
-        with passing_over(UnreachableError):
+        try:
             self.channel.status()
-            with passing_over(ProviderError):
-                if not self._pod.lease.seen:  # only then can a later 404 be believed
-                    self._pod.look()
+            report = self.channel.call(orders.trial(context)).report if context.rival else None
+        except UnreachableError as error:
+            trace.note_error(error, "retried")
+            return False
+        except AgentError as error:
+            context.report(events.AgentFailed(error.failure))
             return True
-        return False
+        with passing_over(ProviderError):
+            if not self._pod.lease.seen:  # only then can a later 404 be believed
+                self._pod.look()
+        self._is_on_trial = bool(context.rival and not report)
+        if not self._is_on_trial and (not report or blame.accept_first_gate(context, report)):
+            context.report(events.AgentAnswered())
+        return not self._is_on_trial
+
+    def hedge(self) -> bool:
+        """Rent a second pod if this one is late, and return whether one was asked for."""
+        now = self.context.clock.awake()
+        log, since = self._news
+        silent_for = now - since if log.strip() else 0  # a key may lack the right to read logs
+        return self._hedge.rent_if_due(now - self._deadline + self._limit, silent_for)
 
     def look(self) -> events.Event | None:
         """Return what ends the wait for this pod, if anything does."""
@@ -137,12 +167,14 @@ class _BootWatch:
         context, log = self.context, pod.message
         with passing_over(ProviderError):
             log += "\n" + self._pod.logs()
+        if log != self._news[0]:
+            self._news = (log, context.clock.awake())
         if last_line := log.strip().rpartition("\n")[2]:
             context.doing("Starting the container", last_line[:80])
         if not (error := boot_errors.find(log)):
             return None
         finding = error.judge(
-            is_public=context.plan.software.is_public and not context.plan.terms.registry_auth,
+            is_public=context.software.is_public and not context.plan.terms.registry_auth,
             is_repeated=context.failed_before(error.id),
         )
         return events.Rejected((finding,), finding.blame, error.id, error.needed_cuda)

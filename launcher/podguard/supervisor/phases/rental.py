@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import secrets
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -15,13 +14,14 @@ from podguard_entrypoint.gate import targets
 from ... import providers
 from ...model.attempt import Attempt
 from ...model.lease import Lease, LeaseState
+from ...model.option_values import NEVER
 from ...model.outcome import Conclusion, Outcome
 from ...model.run import Run
 from ...planning import nothing_to_rent, ranking, search
 from ...planning.cautions import last_resort
 from ...planning.constraints import Constraints, dropped_by, keeps_declining
 from ...planning.ranking import Candidate
-from ...pods import acquisition
+from ...pods import acquisition, names
 from ...pods.pod import UnconfirmedError
 from ...providers import errors
 from ...providers.errors import OutageError
@@ -133,8 +133,10 @@ def wait_or_end(context: RunContext, conclusion: Conclusion, seconds: float) -> 
 def create(owner: RunContext, candidate: Candidate, constraints: Constraints) -> None:
     """Begin an attempt by renting its pod."""
     run, number = owner.run, len(owner.run.attempts) + 1
+    is_free = providers.capabilities(candidate.endpoint).is_free
+    up_by = owner.clock.now() + min(run.request.boot_timeout, NEVER)
     lease = Lease(
-        name=f"podguard-{run.id}-{number}-{secrets.token_hex(4)}",
+        name=names.new(run.id, number, None if is_free else up_by),
         holder=run.id,
         endpoint=candidate.endpoint,
         offer=candidate.offer,
@@ -149,7 +151,7 @@ def create(owner: RunContext, candidate: Candidate, constraints: Constraints) ->
     terms = replace(constraints.terms, regions=candidate.regions)
     try:
         loader = orders.for_the_loader(context)
-        request = acquisition.prepare(context.pod, run.plan.software.image, terms, loader)
+        request = acquisition.prepare(context.pod, context.software.image, terms, loader)
     except BaseException:
         run.attempts.pop()  # nothing has been stored or sent
         raise
@@ -168,14 +170,17 @@ def create(owner: RunContext, candidate: Candidate, constraints: Constraints) ->
 
 
 def resolve_unclear_create(context: AttemptContext) -> None:
+    if context.rival:  # which must not wait
+        late_pods.watch_for(context)
+        problem = f"A second pod, {context.lease.name}, may exist; podguard deletes it if so."
+        context.report(events.CreateUnanswered(problem))
+        return
     try:
         exists = acquisition.recover(context.pod)
     except UnconfirmedError as problem:
         if not context.plan.other_endpoints:
             raise HoldError(Conclusion.of(Outcome.POD_NOT_GONE, str(problem))) from None
-        # Such a pod is never given a job, so the run can go on while it is looked for.
-        context.lease.late_pod_until = context.clock.now() + context.timeouts.late_pod
-        context.lease.is_unconfirmed = True
+        late_pods.watch_for(context)
         context.report(events.CreateUnanswered(str(problem)))
         return
     if exists:

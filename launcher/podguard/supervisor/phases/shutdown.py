@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NoReturn
 
 from podguard_entrypoint.gate.report import EXIT_DEFECT
@@ -18,8 +19,8 @@ from ...providers.errors import NotNowError, ProviderError
 from ...providers.provider import PodState
 from ...system.safeguards import safeguard
 from ...system.trace import passing_over
-from .. import deliveries, events
-from ..context import AttemptContext, HoldError
+from .. import deliveries, events, late_pods
+from ..context import AttemptContext, HoldError, RunContext
 from ..permissions import Reach
 
 _FAULTY_FOR = 24 * 3600
@@ -40,9 +41,17 @@ def delete(context: AttemptContext) -> None:
     may_move_on = context.plan.other_endpoints and not context.attempt.job_started
     may_forget = pod.provider.capabilities.is_a_machine and (context.may_discard or may_move_on)
     patience = context.timeouts.provider_poll if may_forget else None
+    if holds_up_another := context.attempt.outlived_by and len(context.run.open_attempts) > 1:
+        patience = context.timeouts.retry
     try:
         release(pod, context.channel(), keep_disk=False, seconds=patience)
     except UnconfirmedError as problem:
+        if holds_up_another:
+            again = context.clock.awake() + context.timeouts.provider_poll
+            context.memory.deletes_put_off[context.attempt.number] = again
+            text = f"Pod {pod.id} is not confirmed gone; podguard keeps trying."
+            context.say_once("delete-pending", text)
+            return
         if may_forget:
             pod.move(LeaseState.GONE)
             text = f"The run's folder on {pod.provider.title} is given up, and may remain"
@@ -64,6 +73,14 @@ def delete(context: AttemptContext) -> None:
     if pod.provider.capabilities.is_a_machine:
         text = f"The run's processes and folder are gone. {pod.provider.goes_on_billing}".strip()
     context.say("deleted", text)
+
+
+def delete_strays(context: RunContext) -> None:
+    """While the run's own pod is waited for, go after those that it has gone on without."""
+    late_pods.delete_any(context)
+    for attempt in context.run.open_attempts:
+        if context.clock.awake() >= context.memory.deletes_put_off.get(attempt.number, math.inf):
+            delete(context.of(attempt))
 
 
 def stop(context: AttemptContext) -> None:

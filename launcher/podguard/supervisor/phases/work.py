@@ -28,7 +28,6 @@ from .. import (
     checkpoints,
     deliveries,
     events,
-    late_pods,
     limits,
     orders,
     poor_hosts,
@@ -40,6 +39,7 @@ from ..buckets import BucketOrders
 from ..context import AttemptContext
 from ..transitions import ENDING_FOR
 from .contact import Contact
+from .shutdown import delete_strays
 
 _POLL = 1.0
 _CLOCK_JUMP = 30
@@ -58,7 +58,7 @@ def work(context: AttemptContext) -> None:
     worker = _Worker(context, contact)
     try:
         while context.attempt.phase is Stage.WORKING:
-            late_pods.delete_any(context)
+            delete_strays(context)
             try:
                 worker.respond(*worker.poll())
                 contact.note_answer()  # not sooner, or an upload could fail for ever
