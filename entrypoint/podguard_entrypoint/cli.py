@@ -133,7 +133,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.error(f"unrecognized arguments: {' '.join(map(secrets.name_in, unknown))}")
     # argparse drops a varying number of "--", and the command must keep its own.
     start = len(words) - len(arguments.command)
-    arguments.command = words[start + (words[start : start + 1] == ["--"]) :]
+    if words[start : start + 1] == ["--"]:
+        start += 1
+    arguments.command = words[start:]
     for name, choices in (("on-fail", _ON_FAIL), ("on-exit", _ON_EXIT)):
         value = getattr(arguments, name.replace("-", "_"))
         if value not in (None, *choices):

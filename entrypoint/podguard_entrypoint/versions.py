@@ -36,3 +36,8 @@ def _meets(have: Version, sign: str, wanted: Version, *, is_prefix: bool) -> boo
     if have == wanted:
         return "=" in sign and sign != "!="
     return sign == "!=" or ("<" if have < wanted else ">") in sign
+
+
+def public(version: str | None) -> str:
+    """Return a version without its local part, such as `+cu128`."""
+    return (version or "").partition("+")[0]

@@ -16,12 +16,12 @@ from podguard_entrypoint.errors import UsageError
 
 from .model import run as records
 from .model.batch import Batch
-from .model.notice import Notice
 from .model.store import Store
 from .service import cancellation, resume, settings, watchers
 from .service import launch as launching
 from .service.job_views import JobViews
 from .service.settings import Settings
+from .service.watchers import View
 from .system import trace
 
 _log = logging.getLogger("podguard")
@@ -43,13 +43,13 @@ class RunHandle:
         A job that fails raises nothing; see `exit_code`. Interrupting the wait leaves it running.
         """
         with self._stored() as (store, work):
-            watchers.watcher(store, watchers.reopen(store, work), _Silent()).follow()
+            watchers.watcher(store, watchers.reopen(store, work), View()).follow()
         return self
 
     def cancel(self) -> RunHandle:
         """End the job, collect what there is, delete the pod, also a kept one, and return."""
         with _only_our_errors():
-            cancellation.cancel(self.id, _Silent(), discard=False)
+            cancellation.cancel(self.id, View(), discard=False)
         return self
 
     def logs(self) -> str:
@@ -159,24 +159,12 @@ def _only_our_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UsageError(f"cannot use {error.filename or 'a file'}: {error.strerror}") from error
+        raise UsageError(
+            f"cannot use {error.filename or 'a file'}: {error.strerror or error}"
+        ) from error
 
 
-class _Silent:
-    def output(self, stream: int, data: bytes) -> None:
-        pass
-
-    def notice(self, notice: Notice) -> None:
-        pass
-
-    def activity(self, text: str) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-class _Recording(_Silent):
+class _Recording(View):
     def __init__(self) -> None:
         self.data = bytearray()
 

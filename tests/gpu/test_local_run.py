@@ -22,7 +22,7 @@ open("result", "w").write(f"{torch.cuda.device_count()} GPU: {int((x @ x).sum())
 def test_a_run_on_this_machine_computes_on_one_gpu_and_leaves_nothing(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'launcher'}{os.pathsep}{os.environ['PYTHONPATH']}")
     monkeypatch.setenv("PODGUARD_HOME", str(tmp_path / "state"))
-    loads = "import podguard.cli.run, podguard.supervisor.loop, structlog"
+    loads = "import podguard.cli.run, podguard.supervisor.loop"
     if lacking := run(
         sys.executable, "-c", f"try: {loads}\nexcept Exception as e: print(e)"
     ).stdout:

@@ -13,7 +13,7 @@ def request_for(provider, image):
     offer = next(each for each in provider.offers(terms, Hints()) if each.stock != "none")
     command = ("/bin/sh", "-c", 'echo "said $WORD $1"; exec sleep 600', "sh", "it's $1")
     name = f"podguard-test-{secrets.token_hex(4)}"
-    return PodRequest(name, image, offer, terms, command, {"WORD": "hello"}, 8723)
+    return PodRequest(name, image, offer, terms, command, {"WORD": "hello"})
 
 
 def a_pod_runs_its_command_stops_starts_and_is_deleted(provider, image):

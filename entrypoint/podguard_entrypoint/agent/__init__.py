@@ -9,6 +9,7 @@ Its files lie in `.podguard` on the pod's volume, which outlives a restart of th
     RUN/attempt-N/         the agent itself, its clocks and state, and the job's output
     RUN/attempt-N/rescued/ results from the container's own disk, copied here before a stop
     caches/                on a network volume, what --cache names
+    content/               on a network volume, the files that were uploaded, by their digest
 
 RUN is a run's id on a network volume, and otherwise `run`.
 """

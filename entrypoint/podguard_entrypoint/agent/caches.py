@@ -81,11 +81,11 @@ def put_away(state: AgentState) -> None:
 def _on_the_volume(state: AgentState) -> Iterator[tuple[str, str]]:
     """Yield each declared cache that would go with its run or pod, and its place between them."""
     settings, places = state.settings, Places(state)
-    for given, path in (
-        zip(settings.cache, places.declared) if settings and settings.lasting_volume else ()
-    ):
+    if not (settings and settings.lasting_volume):
+        return
+    for given, path in zip(settings.cache, places.declared):
         if places.root_of(path).name != "volume":
-            name = checksum(ascii((settings and settings.project, given)).encode())[:16]
+            name = checksum(ascii((settings.project, given)).encode())[:16]
             yield path, os.path.join(os.path.dirname(state.run_folder), "caches", name)
 
 

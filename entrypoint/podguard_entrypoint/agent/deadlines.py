@@ -37,7 +37,7 @@ def enforce(
             workflow.end_as_idle()
         elif ending:
             workflow.end_early(ending)
-        elif _begins_to_leave(state, wait_for_launcher):
+        if (not ending or state.dismissed) and _begins_to_leave(state, wait_for_launcher):
             _note_what_is_collected(state, workflow.files)
             if pod is None:
                 return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import signal
 import time
 
@@ -15,10 +14,9 @@ from . import clock
 from .output import Output
 from .sessions import Sessions
 from .state import AgentState
-from .usage import INTERVAL, Sampler, without_editors
+from .usage import INTERVAL, STILL_FOR, Sampler, without_editors
 
 _NO_SESSION = -1
-_STILL_FOR = 2 * INTERVAL
 
 
 def stay_open(state: AgentState, output: Output, sessions: Sessions) -> None:
@@ -51,19 +49,13 @@ def _end_processes(state: AgentState, sessions: Sessions) -> None:
     """Give them a job's time to save. Those that serve terminals go last, as tmux would hang up."""
     sessions.tell("This pod ends now. What was written is collected.")
     began, running = time.monotonic(), sessions.processes()
-    _signal([pid for pid in running if not _serves_a_terminal(pid)], signal.SIGTERM)
+    processes.send_signal([pid for pid in running if not _serves_a_terminal(pid)], signal.SIGTERM)
     while sessions.processes() and (waited := time.monotonic() - began) < GRACE:
-        if min((state.usage or Usage()).still_for, waited) >= _STILL_FOR:
+        if min((state.usage or Usage()).still_for, waited) >= STILL_FOR:
             break
         time.sleep(0.1)
-    _signal(sessions.processes(), signal.SIGKILL)
+    processes.send_signal(sessions.processes(), signal.SIGKILL)
 
 
 def _serves_a_terminal(pid: int) -> bool:
     return any(path.endswith("/ptmx") for path, _ in processes.open_files([pid]))
-
-
-def _signal(pids: list[int], number: int) -> None:
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)

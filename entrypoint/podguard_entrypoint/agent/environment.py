@@ -32,7 +32,7 @@ def for_job(job: JobOrder, state: AgentState) -> dict[str, str]:
         nodes.forget_slurms_tasks(env)
         guest.keep_terminals_apart(env)
     else:
-        _adapt_the_images(env, state)
+        _adapt_image_variables(env, state)
     env.update(job.env, PODGUARD_RUN_ID=job.run, PODGUARD_ATTEMPT=str(job.attempt))
     guest.confine_to_its_gpus(env)
     if state.python:
@@ -85,7 +85,7 @@ def allow_debian_upgrades() -> None:
                 _list_files(entry.path, "RECORD", "{folder}/{name},,\n")
 
 
-def _adapt_the_images(env: dict[str, str], state: AgentState) -> None:
+def _adapt_image_variables(env: dict[str, str], state: AgentState) -> None:
     env.setdefault("PIP_BREAK_SYSTEM_PACKAGES", "1")
     # RunPod's images set it without the package, and huggingface_hub 0.x then fails to download.
     env.pop("HF_HUB_ENABLE_HF_TRANSFER", None)

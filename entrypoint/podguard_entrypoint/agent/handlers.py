@@ -56,7 +56,7 @@ class Handlers:
         self._listings = trees.Listings()
         self._trees = trees.Trees(state)
         self._snapshots = Snapshots(state, lambda: workflow.files, "launcher")
-        self._taking = threading.Lock()
+        self._taking, self._starting = threading.Lock(), threading.Lock()
         self._tunnels = Tunnels()
         self._ssh = SshServer(state)
         self._sessions = workflow.sessions
@@ -222,9 +222,12 @@ class Handlers:
 
     @answer.register
     def _exec_start(self, call: calls.ExecStart) -> None:
+        with self._starting:  # a call that is repeated may overtake the first
+            if call.session not in self._commands:
+                self._start_command(call)
+
+    def _start_command(self, call: calls.ExecStart) -> None:
         state = self._state
-        if call.session in self._commands:
-            return
         self._late_writes.prepare()
         self._commands[call.session] = command = ExecSession(
             call.job.command,
@@ -351,7 +354,7 @@ class Handlers:
             left_running=state.left_running,
             failed_node=state.failed_node,
             installed=state.installed,
-            software=state.described,
+            software=state.software,
             usage=state.usage,
             transfer=transfers.status() if transfers.order else None,
             delivered=state.delivered,

@@ -109,7 +109,7 @@ def tls_contexts() -> "list[ssl.SSLContext]":
 
 def end_pod() -> None:
     """Delete the pod by any call that works. Stop it if none does, or if it may hold results."""
-    key, deletes, stops = json.loads(os.path.expandvars(base64.b64decode(setting("WAYS"))))
+    key, deletes, stops = json.loads(os.path.expandvars(base64.b64decode(setting("ENDING"))))
     headers = {"Content-Type": "application/json", "User-Agent": "podguard"}
     headers["Authorization"] = "Bearer " + os.environ.get(key, "")
     keep = os.path.exists(setting("DIR") + "/../baseline.json") and not setting("LASTING")
@@ -139,7 +139,7 @@ def main() -> None:
         print("podguard: the agent cannot run:", type(error).__name__, error, flush=True)
     finally:
         time.sleep(max(0, deadline - time.monotonic()))
-        if setting("WAYS"):
+        if setting("ENDING"):
             end_pod()
 
 

@@ -60,8 +60,8 @@ def _serve(setting: Callable[[str], str], read_body: BodyReader) -> None:
     server = Server(address, setting("SECRET"), pem, handlers, state.note_contact, read_body)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     termination = (
-        SelfTermination.from_json(base64.b64decode(setting("WAYS")).decode())
-        if setting("WAYS")
+        SelfTermination.from_json(base64.b64decode(setting("ENDING")).decode())
+        if setting("ENDING")
         else None
     )
     deadlines.enforce(state, workflow, float(setting("WAIT")), termination)

@@ -162,7 +162,8 @@ def statuses_under(top: str) -> Statuses:
                 else:
                     found[child.path] = child.stat(follow_symlinks=False)
     with contextlib.suppress(OSError):
-        found.update({top: os.stat(top)} if os.path.isfile(top) else {})
+        if os.path.isfile(top):
+            found[top] = os.stat(top)
     return found
 
 

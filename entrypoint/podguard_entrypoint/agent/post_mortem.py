@@ -19,15 +19,14 @@ from .marks import Mark
 from .output import Output
 from .process import Process
 from .state import AgentState
-from .usage import INTERVAL
+from .usage import STILL_FOR
 
 JOB_MARK = "PODGUARD_JOB_MARK"
 """A variable that only the job's processes inherit, and not those of setup or `podguard exec`."""
 
 _TIME_OFF_THE_GPU = 120
 """For so many seconds a worker may do other work: loading before it trains, and saving after."""
-_STILL_FOR = 2 * INTERVAL
-VARIABLE = "PYTHONFAULTHANDLER"
+FAULT_HANDLER = "PYTHONFAULTHANDLER"
 """With it, a Python prints the stack of each thread when it gets SIGABRT."""
 _MOST_SHOWN = 8
 _TIME_TO_PRINT, _TIME_TO_COPY = 1.0, 0.05
@@ -40,7 +39,7 @@ def wait_for_workers(state: AgentState, helpers: Callable[[], list[int]]) -> Non
         usage, now = state.usage or Usage(), time.monotonic()
         if usage.gpu_percent and not usage.gpu_idle_for:
             last_busy = now
-        if min(usage.still_for, now - began) >= _STILL_FOR:
+        if min(usage.still_for, now - began) >= STILL_FOR:
             return
         if now - last_busy >= _TIME_OFF_THE_GPU:
             return
@@ -61,7 +60,7 @@ def has_a_full_disk(*folders: str) -> bool:
     return any(map(try_a_write, folders))
 
 
-def show(family: Family, output: Output) -> None:
+def dump_stacks(family: Family, output: Output) -> None:
     """Write each process's place to the job's output, the oldest process last.
 
     All are stopped first, or one's end would wake the others from where they hung.
@@ -69,7 +68,7 @@ def show(family: Family, output: Output) -> None:
     members = family.members()
     shown = [member for member in members if processes.command_of(member.pid)][:_MOST_SHOWN]
     waits = {each.pid: read_text(f"/proc/{each.pid}/wchan").strip("0\n") for each in shown}
-    _signal(members, signal.SIGSTOP)
+    processes.send_signal((each.pid for each in members), signal.SIGSTOP)
     for each in reversed(shown):
         wait = f" in the kernel's {waits[each.pid]}" if waits[each.pid] else ""
         command = processes.command_of(each.pid)[:200]
@@ -78,7 +77,7 @@ def show(family: Family, output: Output) -> None:
         if _is_a_python(each.pid):
             output.write(STDERR, b"podguard: it is aborted, so that Python prints where.\n")
             _abort(each)
-    _signal(members, signal.SIGCONT)
+    processes.send_signal((each.pid for each in members), signal.SIGCONT)
 
 
 def _is_a_python(pid: int) -> bool:
@@ -90,15 +89,9 @@ def _is_a_python(pid: int) -> bool:
 def _abort(member: Member) -> None:
     with contextlib.suppress(OSError):  # a core file would be taken for a result
         resource.prlimit(member.pid, resource.RLIMIT_CORE, (0, 0))
-    _signal([member], signal.SIGABRT)
-    _signal([member], signal.SIGCONT)
+    processes.send_signal([member.pid], signal.SIGABRT)
+    processes.send_signal([member.pid], signal.SIGCONT)
     deadline = time.monotonic() + _TIME_TO_PRINT
     while processes.command_of(member.pid) and time.monotonic() < deadline:
         time.sleep(0.02)
     time.sleep(_TIME_TO_COPY)
-
-
-def _signal(members: list[Member], number: int) -> None:
-    for member in members:
-        with contextlib.suppress(OSError):
-            os.kill(member.pid, number)

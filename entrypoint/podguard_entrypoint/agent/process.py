@@ -13,6 +13,7 @@ import threading
 import time
 from typing import IO, Callable, Mapping, Sequence
 
+from ..container.process import exit_code_of
 from ..gate.probes import processes
 from ..protocol.wire import STDERR, STDOUT
 from .marks import Mark
@@ -75,7 +76,7 @@ class Process:
         status = self._process.wait()
         if self._ordered:
             self._ordered.note_end()
-        return 128 - status if status < 0 else status
+        return exit_code_of(status)
 
     @property
     def pid(self) -> int:
@@ -96,9 +97,7 @@ class Process:
             time.sleep(0.1)
         commands = [processes.command_of(pid) for pid in left]
         self.signal(signal.SIGKILL)
-        for pid in left:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+        processes.send_signal(left, signal.SIGKILL)
         self._copier.join(_STRAGGLERS_GRACE)
         self._output.flush()
         return commands

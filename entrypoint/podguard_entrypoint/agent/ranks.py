@@ -19,8 +19,8 @@ from typing import Mapping, NamedTuple, Sequence
 
 from .. import storage
 from ..child import python_calling
-from ..container.process import become
-from ..gate.probes.processes import Family
+from ..container.process import become, exit_code_of, returncode_of
+from ..gate.probes.processes import Family, send_signal
 from . import nodes
 from .marks import Mark
 
@@ -67,7 +67,7 @@ class _Started:
 
     @property
     def exit_code(self) -> int:
-        return _as_a_shell_says(self._process.returncode)
+        return exit_code_of(self._process.returncode)
 
     @property
     def has_only_lost_a_peer(self) -> bool:
@@ -173,11 +173,6 @@ def run_part(variables: str, *command: str) -> int:
         signal.signal(number, pass_on)
     threading.Thread(target=listen, daemon=True).start()
     status = os.waitpid(job, 0)[1]
-    for member in Family(job, mark.is_on).members():  # such as a killed torchrun's workers
-        with contextlib.suppress(OSError):
-            os.kill(member.pid, signal.SIGKILL)
-    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-
-
-def _as_a_shell_says(status: int) -> int:
-    return 128 - status if status < 0 else status
+    left = Family(job, mark.is_on).members()  # such as the workers of a torchrun that was killed
+    send_signal((member.pid for member in left), signal.SIGKILL)
+    return exit_code_of(returncode_of(status))

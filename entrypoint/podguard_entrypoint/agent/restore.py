@@ -188,8 +188,9 @@ def _status(path: str, field: Callable[[os.stat_result], T]) -> T | None:
 
 
 def _interrupted_save(state: AgentState) -> tuple[list[str], bool]:
-    born = os.path.getmtime(os.path.join(state.folder, "born"))  # by the volume's own clock
-    return tracker_of(state).interrupted_save(born) if Places(state).checkpoint else ([], False)
+    return (
+        tracker_of(state).interrupted_save(state.born) if Places(state).checkpoint else ([], False)
+    )
 
 
 def _is_edited(places: Places, entry: Entry, project: Container[str], since: float) -> bool:

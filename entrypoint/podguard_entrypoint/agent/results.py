@@ -34,7 +34,7 @@ _TEXT_OF_A_LOGIN = re.compile(
 class Results:
     """One look at the pod. A file keeps its name in the job's folder, or the link's to it."""
 
-    def __init__(self, state: AgentState, checkpoint: Statuses | None = None) -> None:
+    def __init__(self, state: AgentState, checkpoint: Statuses) -> None:
         """`checkpoint` has its files as they were a moment ago."""
         self._state = state
         self.places = places = Places(state)
@@ -54,7 +54,7 @@ class Results:
             given = (state.settings and state.settings.checkpoint_dir) or ""
             self._add_alias(os.path.join(state.job_folder, os.path.expanduser(given)), given)
             self._made = {p: each for p, each in self._made.items() if not is_within(p, top)}
-            named.update(statuses_under(top) if checkpoint is None else checkpoint)
+            named.update(checkpoint)
         self._wanted = named if self._is_narrowed else {**self._made, **named}
         for path in [path for path in self._wanted if path not in named and self._is_a_login(path)]:
             del self._wanted[path]
@@ -182,7 +182,9 @@ class Results:
         scan = self._scan
         full = folders_of((*scan.files, *scan.folders, *scan.software, *scan.caches))
         new = sorted(scan.folders - full - self._baseline.keys())
-        for path in () if self._is_narrowed else new:
+        if self._is_narrowed:
+            return
+        for path in new:
             place = self.places.place_of(path, may_be_the_checkpoint=False)
             name = self._name_of(path) if place.startswith("job:") else ""
             yield Entry(name, mode=stat.S_IFDIR | 0o755, place=place)
@@ -224,7 +226,9 @@ class Results:
     def _deletions(self) -> Iterator[Entry]:
         scan = self._scan
         gone = self._baseline.keys() - scan.files.keys() - scan.folders - scan.software
-        for path in () if self._is_narrowed else sorted(gone):
+        if self._is_narrowed:
+            return
+        for path in sorted(gone):
             was_a_file = self._baseline[path] != baseline.FOLDER
             if not os.path.lexists(path) or (was_a_file and path in scan.folders):
                 place = self.places.place_of(path, may_be_the_checkpoint=False)

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
-import shutil
 import stat
-from typing import Any, Iterable, Sequence
+from typing import Sequence
 
 from .. import storage
 from ..files.local import remove_path
 from ..files.tree import folders_of, is_within
 from ..gate.probes.files import read_text
 from ..protocol.messages import CHANGES, INPUTS, TAKEN_MARKER, AgentPhase, Ending
-from ..protocol.wire import checksum
-from . import baseline, caches, clock, content, guest, installing
+from . import baseline, caches, clock, content, guest, installing, software
 from .output import Output, tell_provider
 from .places import Places, below, statuses_under
 from .results import largest_first
 from .state import AgentState
-
-_SYSTEMS_PACKAGES = "/var/lib/dpkg/status"
 
 
 def before_setup(state: AgentState) -> None:
@@ -81,9 +76,10 @@ def clear(
     staying = [places.resolve(path) for path in declared]
     scan = places.scan(staying)
     now = baseline.stamps_of(scan)
+    born = state.born
     for cache in places.declared:  # the last run's, which are none to this one
         files = statuses_under(cache)
-        scan.files.update((p, each) for p, each in files.items() if each.st_ctime > _born(state))
+        scan.files.update((p, each) for p, each in files.items() if each.st_ctime > born)
         now.update(dict.fromkeys(folders_of(files) & folders_of(scan.files) - now.keys(), "new"))
         now.update(dict.fromkeys(files.keys() & scan.files.keys(), "new"))
     cached = (*staying, *(scan.caches - {*places.declared}))
@@ -97,9 +93,7 @@ def clear(
     }
     if has_new_packages or not (is_the_same and of_setup.isdisjoint(altered & found.keys())):
         state.update(last_setup=None, last_pass=None)
-        installing.remove_environments(
-            state.working_folder
-        )  # so that the first gate sees the image
+        installing.remove_environments(state.working_folder)  # so the first gate sees the image
         altered |= {path for path in of_setup if not any(is_within(path, c) for c in staying)}
         remove_path(_path(state, "written-by-setup"))
     caches.forget_the_hubs_login((state.ready_at or 0) if state.last_setup else 0)
@@ -116,31 +110,6 @@ def written_by_setup(state: AgentState) -> list[str]:
     return storage.load(_path(state, "written-by-setup")) or []
 
 
-def note_software(state: AgentState) -> None:
-    state.update(software=_software(state.python), ready_at=_now_by_the_disk(state))
-
-
-def software_stamp(python: str | None) -> str:
-    return checksum(ascii(_software(python)).encode())
-
-
-def _software(python: str | None) -> dict[str, Any]:
-    """Return the folders that describe the packages which a Python has, and the system's."""
-    prefixes = {os.path.dirname(os.path.dirname(interpreter)) for interpreter in _pythons(python)}
-    roots = (*prefixes, *(f"{prefix}/local" for prefix in prefixes), os.path.expanduser("~/.local"))
-    pattern = "lib/python*/*-packages/*-info"
-    found = {path for root in roots for path in glob.glob(f"{glob.escape(root)}/{pattern}")}
-    return {
-        "python": python,
-        "packages": sorted(found),
-        "system": len(read_text(_SYSTEMS_PACKAGES)),
-    }
-
-
-def _pythons(python: str | None) -> Iterable[str]:
-    return filter(None, (python, shutil.which("python"), shutil.which("python3")))
-
-
 def _is_set_up(state: AgentState, package: str) -> bool:
     """Whether a package lies in an environment that setup makes anew."""
     return is_within(package, guest.own_folder()) or is_within(package, state.job_folder)
@@ -148,12 +117,12 @@ def _is_set_up(state: AgentState, package: str) -> bool:
 
 def _undo_installs(state: AgentState) -> bool:
     """Remove the packages that the job has added. Return whether setup must run again."""
-    before = state.software or {"python": None, "packages": []}
-    now = _software(before["python"]) if state.software else before
+    before = state.inventory or {"python": None, "packages": []}
+    now = software.inventory_of(before["python"]) if state.inventory else before
     for package in filter(guest.may_change, set(now["packages"]) - set(before["packages"])):
-        for line in (
-            () if _is_set_up(state, package) else read_text(f"{package}/RECORD").splitlines()
-        ):
+        if _is_set_up(state, package):
+            continue
+        for line in read_text(f"{package}/RECORD").splitlines():
             path = os.path.normpath(
                 os.path.join(package, "..", line.rpartition(",")[0].rpartition(",")[0])
             )
@@ -179,7 +148,7 @@ def _note_what_setup_wrote(state: AgentState, found: dict[str, str]) -> None:
 
 def _what_cannot_be_undone(state: AgentState, found: dict[str, str]) -> str | None:
     """Return something of the image's that the job has changed or removed."""
-    born, places = _born(state) * 1e9, Places(state)
+    born, places = state.born * 1e9, Places(state)
     for path, stamp in found.items():
         is_from_the_image = stamp != baseline.FOLDER and int(stamp.rpartition("-")[2]) < born
         if is_from_the_image and not is_within(path, state.volume):
@@ -187,8 +156,8 @@ def _what_cannot_be_undone(state: AgentState, found: dict[str, str]) -> str | No
                 if baseline.stamp(os.lstat(path)) == stamp:
                     continue
             return places.shown(path)
-    before = state.software
-    now = _software(before["python"]) if before and not state.was_wiped else before
+    before = state.inventory
+    now = software.inventory_of(before["python"]) if before and not state.was_wiped else before
     if not (before and now):
         return None
     gone = (each for each in before["packages"] if each not in now["packages"])
@@ -219,14 +188,6 @@ def _take_away(state: AgentState, places: Places, path: str, *, is_software: boo
         os.rename(path, place)
     else:
         remove_path(path)
-
-
-def _born(state: AgentState) -> float:
-    return os.path.getmtime(os.path.join(state.folder, "born"))
-
-
-def _now_by_the_disk(state: AgentState) -> float:
-    return os.path.getmtime(os.path.join(state.folder, "state.json"))
 
 
 def _path(state: AgentState, name: str) -> str:

@@ -18,7 +18,7 @@ import zipfile
 from typing import Callable, NamedTuple
 
 from .. import storage
-from ..files.local import open_unnoticed, stamp_of
+from ..files.local import open_unnoticed
 from ..files.manifests import QUIET
 from ..gate.probes.processes import being_written
 from .places import Statuses, below, statuses_under
@@ -250,10 +250,6 @@ class SaveTracker:
             with contextlib.suppress(OSError):  # the job may have filled the volume
                 storage.save(self._path, notes)
                 self._noted = json.dumps(notes)
-
-
-def stamps_of(files: Statuses) -> dict[str, str]:
-    return {path: stamp_of(status) for path, status in files.items()}
 
 
 def is_cut_short(path: str) -> bool:

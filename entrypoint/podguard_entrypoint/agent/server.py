@@ -1,4 +1,4 @@
-"""The agent's port. It is public, so without the attempt's secret it only ever says 401."""
+"""The agent's port. It is public, so without the lease's secret it only ever says 401."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class Sessions:
     @property
     def running(self) -> int:
         """How many run. All that they have left running counts as one."""
-        return sum(each.is_running for each in self._all) or bool(self.processes())
+        return sum(each.is_running for each in self._all) or min(len(self.processes()), 1)
 
     def processes(self) -> list[int]:
         marked = filter(self.mark.is_on, processes.running() if self._all else ())

@@ -20,7 +20,7 @@ from ..protocol.wire import checksum
 from . import restore
 from .places import Places, Statuses, statuses_under
 from .results import Results
-from .saves import FileEnds, Save, SaveTracker, is_cut_short, stamps_of
+from .saves import FileEnds, Save, SaveTracker, is_cut_short
 from .state import AgentState
 
 # A file that is written twice within one tick of its file system's clock keeps its stamp.
@@ -171,7 +171,8 @@ class Snapshots:
                     entry = _settled(entry, save.state[entry.path])._replace(**held[entry.path])
                 elif entry.is_file and not is_saved:
                     taken = self._hold(entry, busy)
-                    unsettled += [] if taken else [entry.name]
+                    if not taken:
+                        unsettled.append(entry.name)
                     entry = taken or entry
                 entries.append(entry)
             if not (tries_left and listing.is_whole) or self._is_unchanged(save):
@@ -188,16 +189,16 @@ class Snapshots:
         while save.files and save.obstacle and time.monotonic() < deadline and self._is_running():
             time.sleep(QUIET / 10)
             save = self._files().save()
+        if save.obstacle:
+            return save, {}
         for path, status in save.state.items():
             with contextlib.suppress(OSError):  # reads check the stamp, so the file itself will do
-                if save.obstacle:
-                    break
                 if self._is_worth_a_copy(path, status) or self._is_saved_in_place(path, status):
                     held[path] = {"path": self._copy(path, status.st_size), "expected": ""}
                 else:  # a second copy might fill the job's disk
                     os.link(path, place := self._next_place())
                     held[path] = {"path": place}
-        if save.obstacle or self._is_unchanged(save):
+        if self._is_unchanged(save):
             return save, held
         return save._replace(obstacle="cannot be copied, because it keeps changing"), {}
 
@@ -205,7 +206,7 @@ class Snapshots:
         return self._state.phase == AgentPhase.RUNNING
 
     def _is_unchanged(self, save: Save) -> bool:
-        return stamps_of(self._files().save().state) == stamps_of(save.state)
+        return _stamps_of(self._files().save()) == _stamps_of(save)
 
     def _hold(self, entry: Entry, busy: dict[str, bool]) -> Entry | None:
         """Return a file as it can be read for a while, or None if its last copy is better."""
@@ -281,3 +282,7 @@ def _sizes_of(caches: Iterable[str], places: Places) -> dict[str, int]:
             sizes[path] = sum(s.st_size for s in found.values() if stat.S_ISREG(s.st_mode))
     largest = sorted(sizes, key=lambda path: -sizes[path])
     return {places.shown(path): sizes[path] for path in largest if sizes[path]}
+
+
+def _stamps_of(save: Save) -> dict[str, str]:
+    return {path: stamp_of(status) for path, status in save.state.items()}

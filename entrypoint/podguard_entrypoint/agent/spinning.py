@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+from ..gate.facts import variables_in
 from ..gate.probes import processes
 from ..gate.probes.processes import Member
 
@@ -73,6 +74,6 @@ def _spins(gpu: Mapping[str, Any]) -> bool:
 
 def _gpu_of(member: Member) -> int | None:
     """Return the GPU that a launcher such as torchrun has given a process."""
-    variables = dict(word.partition("=")[::2] for word in processes.variables_of(member.pid))
+    variables = variables_in(processes.variables_of(member.pid))
     rank = variables.get("LOCAL_RANK", "")
     return int(rank) if rank.isdigit() else None

@@ -37,9 +37,9 @@ _KEPT_BETWEEN_JOBS = (
     "alive",
     "settings",
     "tool_caches",
+    "inventory",
     "software",
-    "described",
-    "described_at",
+    "software_stamp",
     "ready_at",
     "last_setup",
     "last_pass",
@@ -82,10 +82,10 @@ class Stored:
     job_started: float | None = None
     tool_caches: Sequence[str] = ()
     """The caches that the job's variables name."""
-    software: dict[str, Any] | None = None
+    inventory: dict[str, Any] | None = None
     """The packages that the job found."""
-    described: Software | None = None
-    described_at: str | None = None
+    software: Software | None = None
+    software_stamp: str | None = None
     """The stamp of the packages that it describes."""
     ready_at: float | None = None
     """When the job was ready, by the clock that files are stamped with."""
@@ -251,6 +251,11 @@ class AgentState(Stored):
         values = {name: getattr(self, name) for name in Stored.__annotations__}
         with contextlib.suppress(OSError):  # a job that fills the volume must not take us with it
             storage.save(self._path, wire.encode(values))
+
+    @property
+    def born(self) -> float:
+        """When the pod first started, by the volume's own clock."""
+        return os.path.getmtime(os.path.join(self.folder, "born"))
 
     def _recover(self, now: float) -> None:
         """Take stock after a restart, which has ended every process that we had started."""

@@ -23,6 +23,8 @@ from .state import AgentState
 _STILL_TRAFFIC, _STILL_READING = 1_000, 20_000  # bytes a second
 _IDLE_PERCENT = 2
 INTERVAL = 2.0
+STILL_FOR = 2 * INTERVAL
+"""After so long without a sign of life, what a job has left running is no longer waited for."""
 _SAMPLES_IN_AN_IDLE_TIMEOUT = 4
 _STALE_AFTER = 5  # intervals
 

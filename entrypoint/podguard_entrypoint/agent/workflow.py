@@ -160,7 +160,7 @@ class Workflow:
             self._state.update(ending=Ending.IDLE, ending_since=clock.now())
         # Even reading /proc can block on a process that hangs inside the driver.
         showing = threading.Thread(
-            target=post_mortem.show, args=(family, self._output), daemon=True
+            target=post_mortem.dump_stacks, args=(family, self._output), daemon=True
         )
         showing.start()
         showing.join(GRACE / 2)
@@ -263,7 +263,7 @@ class Workflow:
         for text in restore.restore(state, job.resumes):
             self._output.write(SETUP, f"podguard: {text}\n".encode())
         baseline.record(state, found)  # only now does the volume count as having the job's files
-        reuse.note_software(state)
+        software.note_inventory(state)
         remove_path(content.last_results(state))
         self.files = JobFiles(state)
         if checkpoint := Places(state).checkpoint:
@@ -282,7 +282,6 @@ class Workflow:
             environment.allow_debian_upgrades()
         if (exit_code := self._set_up(job, install, inputs)) == 0:
             inputs.wait()
-        if exit_code == 0:
             environment.choose_python(job, state, state.python)
             done = DoneSetup(fingerprint, state.python, state.installed)
             state.update(last_setup=done, last_pass=None)
@@ -291,7 +290,7 @@ class Workflow:
     def _second_gate(self, job: JobOrder) -> Report:
         state, last = self._state, self._state.last_pass
         known = None if guest.folder() else self._fingerprints  # its owner may change the machine
-        stamp = reuse.software_stamp(state.python) if known else ""
+        stamp = software.stamp_of(state.python) if known else ""
         fingerprint = " ".join((known.gate, stamp, *job.allow)) if known else None
         if last and fingerprint and last.fingerprint == fingerprint:
             report = last.report._replace(is_of_an_earlier_run=True)
@@ -360,7 +359,7 @@ class Workflow:
                 return None
             if is_job:
                 self._note_start()
-                for_stacks = {post_mortem.VARIABLE: "1"} if state.idle_timeout else {}
+                for_stacks = {post_mortem.FAULT_HANDLER: "1"} if state.idle_timeout else {}
                 env = {**for_stacks, **env}
                 process = Process(command, env, folder, self._output, in_order=True, mark=mark)
             else:
@@ -396,7 +395,7 @@ class Workflow:
             if not state.ending:
                 tell_provider(f"{FINISHED_MARKER} {exit_code}")
                 with contextlib.suppress(OSError):
-                    marker = {"format": 1, "attempt": job.attempt, "exit_code": exit_code}
+                    marker = {"attempt": job.attempt, "exit_code": exit_code}
                     storage.save(self._state.finished_path, marker)
                 state.update(
                     ending=Ending.FINISHED,

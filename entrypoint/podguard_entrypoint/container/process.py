@@ -55,13 +55,23 @@ def act_as_init(start: Callable[[], object]) -> tuple[int, bool]:
         status = _reap().get(child)
         if status is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            killed = os.WIFSIGNALED(status)
-            return 128 + os.WTERMSIG(status) if killed else os.WEXITSTATUS(status), interrupted
+            return exit_code_of(returncode_of(status)), interrupted
         number = signal.sigwait(watched)
         interrupted |= number in (signal.SIGTERM, signal.SIGINT)
         if number not in (signal.SIGCHLD, signal.SIGTTIN, signal.SIGTTOU):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, number)
+
+
+def returncode_of(wait_status: int) -> int:
+    """As `os.waitstatus_to_exitcode`, which Python 3.8 lacks."""
+    is_killed = os.WIFSIGNALED(wait_status)
+    return -os.WTERMSIG(wait_status) if is_killed else os.WEXITSTATUS(wait_status)
+
+
+def exit_code_of(returncode: int) -> int:
+    """Return what a shell would say: for a signal, 128 and its number."""
+    return 128 - returncode if returncode < 0 else returncode
 
 
 def _take_terminal() -> None:

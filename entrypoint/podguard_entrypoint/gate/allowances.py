@@ -37,12 +37,12 @@ def applied(findings: Iterable[Finding], allowed: Collection[str]) -> list[Findi
     return [_overruled(each) if each.check in allowed else each for each in findings]
 
 
-def with_the_way_past(finding: Finding) -> Finding:
+def with_allow_hint(finding: Finding) -> Finding:
     """End a finding's advice with the option that overrules it."""
     if finding.check not in CHECKS:
         return finding
-    way_past = f"If this is a false alarm, --allow {finding.check} makes it a warning."
-    return finding._replace(fix="\n".join(filter(None, (finding.fix, way_past))))
+    hint = f"If this is a false alarm, --allow {finding.check} makes it a warning."
+    return finding._replace(fix="\n".join(filter(None, (finding.fix, hint))))
 
 
 def _overruled(finding: Finding) -> Finding:

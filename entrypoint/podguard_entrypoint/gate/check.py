@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Iterator, Literal, NamedTuple
 
 from .. import durations, own_pod
 from . import allowances
-from .facts import Build, Gpu, Health, Host, Rental, Survey
+from .facts import Build, Gpu, Health, Host, Rental, Survey, variables_in
 from .probes import amd, resources
 from .probes import command as commands
 from .probes.host import HostProbe, ProbeError
@@ -104,7 +104,7 @@ def _conclude(
         machine = Machine(suspects[-1], host.driver)
         findings = with_advice(findings, software.build, machine, software.needs)
     findings = [
-        allowances.with_the_way_past(each) if fails(each, strict=options.strict) else each
+        allowances.with_allow_hint(each) if fails(each, strict=options.strict) else each
         for each in findings
     ]
     survey = Survey(host.gpus, host.driver, software.build, resources.memory(), resources.cpus())
@@ -260,7 +260,7 @@ def _softened_if_unsure(software: SoftwareProbe, finding: Finding) -> Finding:
 @contextlib.contextmanager
 def _with_variables(assignments: tuple[str, ...]) -> Iterator[None]:
     """See the machine as a command does that sets variables in front of itself."""
-    wanted = dict(word.partition("=")[::2] for word in assignments)
+    wanted = variables_in(assignments)
     before = {name: os.environ[name] for name in wanted.keys() & os.environ.keys()}
     os.environ.update(wanted)
     try:

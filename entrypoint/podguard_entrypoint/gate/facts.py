@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from types import MappingProxyType
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 from ..versions import Version
 from .targets import common
@@ -239,25 +239,6 @@ class Rental(NamedTuple):
     """Whether the machine is the user's own, where other work may be going on."""
 
 
-def build_to_json(build: Build) -> dict[str, Any]:
-    return {
-        **build._asdict(),
-        "components": dict(build.components),
-        "libraries": [library._asdict() for library in build.libraries],
-        "packages": [package._asdict() for package in build.packages],
-    }
-
-
-def build_from_json(data: Mapping[str, Any]) -> Build:
-    """Undo `build_to_json`, passing over keys that a later release added."""
-    libraries = tuple(Library(**_fields(Library._fields, row)) for row in data.get("libraries", ()))
-    packages = tuple(Installed(**_fields(Installed._fields, r)) for r in data.get("packages", ()))
-    return Build(**{**_fields(Build._fields, data), "libraries": libraries, "packages": packages})
-
-
-def _fields(known: tuple[str, ...], data: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _frozen(value) for key, value in data.items() if key in known}
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def variables_in(words: Iterable[str]) -> dict[str, str]:
+    """Return what NAME=VALUE words set."""
+    return {name: value for name, _, value in (word.partition("=") for word in words)}

@@ -6,7 +6,7 @@ import os
 from typing import IO, Any, Iterable, Literal, Mapping, NamedTuple
 
 from .. import versions
-from .facts import NOTHING, Rate, Survey, build_to_json
+from .facts import NOTHING, Rate, Survey, variables_in
 
 CheckStatus = Literal["pass", "warn", "fail", "skipped"]
 Verdict = Literal["pass", "warn", "fail", "unknown"]
@@ -89,7 +89,7 @@ class Report(NamedTuple):
     @property
     def variables(self) -> dict[str, str]:
         """What the job must be given, since some kernel works only so."""
-        return dict(word.partition("=")[::2] for f in self.findings for word in f.variables)
+        return variables_in(word for finding in self.findings for word in finding.variables)
 
     @property
     def exit_code(self) -> int:
@@ -171,22 +171,12 @@ def render_finding(finding: Finding, *, colour: bool = False) -> str:
 
 
 def _survey_to_json(survey: Survey) -> dict[str, Any]:
-    """Keys that start with an underscore are no part of the interface."""
     driver = survey.driver
     return {
         "gpus": [
-            {
-                "name": gpu.name,
-                "arch": gpu.arch,
-                "uuid": gpu.uuid,
-                "memory_bytes": gpu.memory,
-                "_mig": gpu.mig,
-                "_health": gpu.health._asdict(),
-            }
+            {"name": gpu.name, "arch": gpu.arch, "uuid": gpu.uuid, "memory_bytes": gpu.memory}
             for gpu in survey.gpus
         ],
-        "_ram_bytes": survey.ram,
-        "_cpus": survey.cpus,
         "driver": {
             "version": driver.version,
             "cuda": versions.show(driver.cuda) or None,
@@ -194,7 +184,6 @@ def _survey_to_json(survey: Survey) -> dict[str, Any]:
         },
         "python": survey.build.python,
         "torch": survey.build.torch,
-        "_build": build_to_json(survey.build),
     }
 
 

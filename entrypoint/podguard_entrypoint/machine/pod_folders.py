@@ -99,9 +99,7 @@ class PodFolder:
         """Kill all that descends from the keeper or bears the pod's mark, but for the keeper."""
         deadline = time.monotonic() + _UNKILLABLE_AFTER
         while (own := self._processes()) and time.monotonic() < deadline:
-            for pid in own:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+            processes.send_signal(own, signal.SIGKILL)
             time.sleep(0.01)
 
     def remove(self) -> None:

@@ -12,7 +12,6 @@ import time
 from functools import singledispatchmethod
 
 from ..errors import UsageError
-from ..gate.probes.files import read_text
 from ..protocol import calls, machine, wire
 from ..protocol.machine import (
     Claim,
@@ -60,7 +59,8 @@ def main(runs: str) -> None:
     send(f"\n{READY}\n".encode())
     while frame := Frame.read(sys.stdin.buffer):
         signal.alarm(int(machine.QUIET_AT_MOST))
-        threading.Thread(target=serve, args=(frame,), daemon=frame.verb == "pass_on").start()
+        is_relayed = calls.BY_VERB.get(frame.verb) is machine.PassOn
+        threading.Thread(target=serve, args=(frame,), daemon=is_relayed).start()
 
 
 class Steward:
@@ -112,7 +112,11 @@ class Steward:
 
     @answer.register
     def _read_log(self, call: machine.ReadPodLog) -> Printed:
-        return Printed(read_text(pod_folders.log_of(self._runs, call.pod))[-_LONGEST_LOG:])
+        path = pod_folders.log_of(self._runs, call.pod)
+        with contextlib.suppress(OSError), open(path, "rb") as log:
+            log.seek(max(0, os.path.getsize(path) - _LONGEST_LOG))
+            return Printed(log.read().decode(errors="replace"))
+        return Printed("")
 
     @answer.register
     def _stop(self, call: machine.StopPod) -> None:

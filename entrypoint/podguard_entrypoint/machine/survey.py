@@ -36,8 +36,8 @@ def hardware() -> Hardware:
 
 def software(name: str | None) -> OwnSoftware:
     """A relative name may be that of a Python which setup makes, so it is passed over."""
-    is_the_machines = name and name.startswith(("/", "~"))
-    python = pythons.named(os.path.expanduser(name)) if name and is_the_machines else None
+    is_absolute = name and name.startswith(("/", "~"))
+    python = pythons.named(os.path.expanduser(name)) if name and is_absolute else None
     python = python or pythons.search()
     if python is None:
         raise UsageError("none of its Pythons can be run")
@@ -51,7 +51,9 @@ def software(name: str | None) -> OwnSoftware:
 
 def _number_of(gpu: Gpu, index: int) -> str:
     """The user may have hidden some GPUs, and the others are then counted anew."""
-    names = ("HIP_VISIBLE_DEVICES",) * is_amd(gpu.arch) + ("CUDA_VISIBLE_DEVICES",)
+    names = ["CUDA_VISIBLE_DEVICES"]
+    if is_amd(gpu.arch):
+        names.insert(0, "HIP_VISIBLE_DEVICES")
     shown = next(filter(None, map(os.environ.get, names)), "").split(",")
     return shown[index].strip() if any(shown) and shown[index:] else str(index)
 

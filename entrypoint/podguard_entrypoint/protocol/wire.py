@@ -113,7 +113,7 @@ def frames(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def _fields_of(message: Any) -> Mapping[str, object]:
-    """A call leaves out what has its default, so that a field can be added to any of them."""
+    """A call leaves out what has its default, since an old agent refuses fields that are new."""
     if not dataclasses.is_dataclass(message):
         return dict(message._asdict())
     values = ((field, getattr(message, field.name)) for field in dataclasses.fields(message))

@@ -22,7 +22,7 @@ from ..service import ssh, watchers
 from ..service.settings import Settings
 from ..supervisor import ownership
 from ..system.text import plain
-from ..system.units import counted, dollars, size
+from ..system.units import at_price, counted, first_few, size
 from . import options, watch
 from .display import progress, summary
 from .display.console import print_json
@@ -110,8 +110,7 @@ def _send_changes(run: Run, *, as_json: bool) -> None:
 
 def _in_words(run: Run, changes: service.Changes) -> Iterator[str]:
     def named(names: list[str]) -> str:
-        more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
-        return ", ".join(map(plain, names[:_MOST_NAMED])) + more
+        return first_few([*map(plain, names)], _MOST_NAMED)
 
     removed = f", and removed {len(changes.removed):,}" if changes.removed else ""
     yield f"Sent {counted(len(changes.sent), 'changed file')} to run {run.id}{removed}."
@@ -154,7 +153,7 @@ def _enter(store: Store, run_id: str, *, as_json: bool, detach: bool) -> int:
 def _how_it_ends(run: Run) -> str:
     idle, price = durations.show(run.request.idle_timeout or 0), run.main_attempts[-1].lease.price
     return (
-        f"The pod goes on{f', at {dollars(price)} an hour' if price else ''}, until it has had no "
+        f"The pod goes on{at_price(price)}, until it has had no "
         f"session and no work for {idle}. `podguard dev` opens it again, and "
         f"`podguard cancel {run.id}` brings the work home now."
     )

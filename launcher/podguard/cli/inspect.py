@@ -51,7 +51,8 @@ def inspect(
 def _heading(subject: inspection.Subject) -> str:
     build = subject.build
     lines = [f"{build.label[0].upper()}{build.label[1:]}: {subject.basis} from {subject.source}"]
-    lines += [f"  targets: {' '.join(subject.targets)}"] if subject.targets else []
+    if subject.targets:
+        lines.append(f"  targets: {' '.join(subject.targets)}")
     for library in build.libraries:
         held = library.problem or " ".join(library.common_targets) or "no target in every part"
         lines.append(f"  {library.package} ({library.file}): {held}")

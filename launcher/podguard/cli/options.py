@@ -53,28 +53,20 @@ def files(context: click.Context, parameter: click.Parameter, typed: str) -> Any
     return click.Path().shell_complete(context, parameter, typed)
 
 
-def combined(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    def apply(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
-
-
 def as_json(function: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)
 
 
 def for_a_described_machine(function: F) -> F:
-    return combined(
-        click.option("--driver", metavar="VERSION", help="A driver, as 570.124.06, 570 or 12.8."),
-        click.option(
-            "--platform",
-            type=click.Choice(PLATFORMS),
-            help="By default, where this GPU is usually found.",
-        ),
-    )(function)
+    driver = click.option(
+        "--driver", metavar="VERSION", help="A driver, as 570.124.06, 570 or 12.8."
+    )
+    platform = click.option(
+        "--platform",
+        type=click.Choice(PLATFORMS),
+        help="By default, where this GPU is usually found.",
+    )
+    return driver(platform(function))
 
 
 def usual_platform(*, arm_host: bool) -> str:

@@ -156,8 +156,8 @@ def _environment_of(schedule: Schedule) -> dict[str, str]:
 
 def _is_setting(name: str) -> bool:
     is_ours = name.startswith("PODGUARD_") and name != "PODGUARD_HOME"
-    is_a_providers = any(name in each.variables for each in providers.registered())
-    return is_ours or is_a_providers or name in NETWORK_VARIABLES
+    is_provider_variable = any(name in each.variables for each in providers.registered())
+    return is_ours or is_provider_variable or name in NETWORK_VARIABLES
 
 
 if __name__ == "__main__":

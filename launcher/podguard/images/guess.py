@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from packaging.markers import Marker
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion
 
@@ -42,7 +41,7 @@ def guess_build(reference: Reference, image: Image | None) -> tuple[Build, str] 
 
 
 def from_history(steps: Sequence[str], platform: str) -> Build | None:
-    """Return what the steps that install torch leave behind, or `pins.UNKNOWN` if unclear."""
+    """Return what the steps that install torch leave behind, or UNKNOWN if unclear."""
     build = None
     for step in steps:
         arguments = dict(re.findall(r"(?<!\S)(\w+)=(\S+)", step))  # BuildKit records them in front
@@ -88,15 +87,6 @@ def pinned_build(text: str, installed: Build, platform: str) -> Build | None:
             if build and (not python or python in release.pythons):
                 return build._replace(python_version=installed.python_version)
     return UNKNOWN
-
-
-def is_for_another_system(requirement: str) -> bool:
-    """Whether a requirement's marker rules out Linux on x86-64."""
-    linux = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
-    try:
-        return not Marker(requirement.partition(";")[2]).evaluate({**linux, "os_name": "posix"})
-    except (ValueError, KeyError):
-        return False
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from podguard_entrypoint import storage
-from podguard_entrypoint.gate.facts import Build, build_from_json, build_to_json
+from podguard_entrypoint.gate.facts import Build
+from podguard_entrypoint.protocol import wire
 
 from ..system import home
 from ..system.trace import passing_over
@@ -35,7 +36,7 @@ class Label(NamedTuple):
 def write_label(build: Build, base_layers: Sequence[str], gate: str) -> str:
     """Describe an image that will have these layers and one more, the gate's."""
     document = {"format": _LABEL_FORMAT, "layers": len(base_layers), "base": _chain(base_layers)}
-    return json.dumps(document | {"gate": gate, "build": build_to_json(build)})
+    return json.dumps(document | {"gate": gate, "build": wire.encode(build)})
 
 
 def read_label(image: Image) -> Label | None:
@@ -47,7 +48,7 @@ def read_label(image: Image) -> Label | None:
         ):
             return None
         current = len(image.diff_ids) <= count + 1
-        return Label(build_from_json(document["build"]), document["gate"], current)
+        return Label(wire.decode(Build, {**document["build"]}), document["gate"], current)
     except (KeyError, TypeError, ValueError, AttributeError):
         return None
 
@@ -63,7 +64,7 @@ def recall(key: str) -> tuple[Build, str] | None:
     document = storage.load(str(_path(key)))
     with passing_over(KeyError, TypeError, AttributeError):
         if document and document["format"] == _CACHE_FORMAT:
-            return build_from_json(document["build"]), document["source"]
+            return wire.decode(Build, {**document["build"]}), document["source"]
     return None
 
 
@@ -75,7 +76,7 @@ def remember(key: str, build: Build, source: str) -> None:
         "format": _CACHE_FORMAT,
         "key": key,
         "source": source,
-        "build": build_to_json(build),
+        "build": wire.encode(build),
     }
     with passing_over(OSError):
         storage.save(str(_path(key)), document)

@@ -1,4 +1,4 @@
-"""A layer as a file that seeks forwards only, unpacked on the way in constant memory."""
+"""Reads an image's torch from its layers, in constant memory."""
 
 from __future__ import annotations
 
@@ -165,7 +165,8 @@ class _Reader:
                 site.kernels = read_member(file.read, member.size, name)
         elif native_code.is_worth_reading(name):
             library = read_member(file.read, member.size, name)
-            site.libraries += [native_code.attributed(library, name)] if library else []
+            if library:
+                site.libraries.append(native_code.attributed(library, name))
 
 
 def _unpacked(chunks: Chunks) -> Chunks:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 import tarfile
@@ -14,6 +13,7 @@ from docker.utils import parse_repository_tag
 from podguard_entrypoint import archive
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.gate.facts import Build
+from podguard_entrypoint.protocol import wire
 
 from ..system import trace
 from ..system.transport import describe
@@ -30,7 +30,7 @@ def wrap(client: docker.DockerClient, name: str, tag: str) -> tuple[str, Build]:
     """Return the id and the build of the image that now has `tag`."""
     try:
         image = local.find(client, name) or _pull(client, name)
-        gate = hashlib.sha256(archive.build()).hexdigest()
+        gate = wire.checksum(archive.build())
         stamp = known_builds.read_label(image)
         build, _ = read_build(image, deep=True) or (Build(), "")
         is_wrapped = stamp and stamp.current and stamp.gate == gate and _has_gate(image)
@@ -92,7 +92,6 @@ def _python_of(client: docker.DockerClient, image: Image) -> str:
                 return python
         except docker.errors.APIError as error:  # the image has no such program
             trace.note_error(error)
-            continue
         finally:
             container.remove(v=True, force=True)
     raise UsageError("the image has no Python 3.8 or later that runs here, and the gate needs one")

@@ -14,6 +14,7 @@ from podguard_entrypoint.files.tree import folders_of, is_within
 from ..model.outcome import Outcome
 from ..model.run import Run, RunState
 from ..system.text import plain
+from ..system.units import first_few
 from .buckets import urls
 from .selection import Selection
 
@@ -79,7 +80,6 @@ class EarlierResults(NamedTuple):
             (staying, f"Edited since run {self.run} began, and so not taken from it:"),
         ):
             if some:
-                more = f" and {len(some) - _MOST_NAMED:,} more" if len(some) > _MOST_NAMED else ""
-                named = ", ".join(map(plain, sorted(some)[:_MOST_NAMED]))
-                selection.warnings.append(f"{fate} {named}{more}.")
+                named = first_few([*map(plain, sorted(some))], _MOST_NAMED)
+                selection.warnings.append(f"{fate} {named}.")
         return staying

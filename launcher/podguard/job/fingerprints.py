@@ -113,7 +113,6 @@ class _Inputs:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._names: set[str] = set()
-        self._followed: set[str] = set()
         self._whole_folders: set[str] = set()
         self._texts: list[str] = []
 
@@ -130,14 +129,16 @@ class _Inputs:
                     self._add_place(name)
 
     def add(self, names: Iterable[str]) -> None:
-        for name in set(names) - self._names:
+        for name in set(names):
+            if name in self._names:
+                continue
             self._names.add(name)
             if name.endswith("pyproject.toml"):
                 paths = _COPIED_BY_UV.findall(self._text(name))
                 for place in {posixpath.normpath(f"{name}/../{path}") for path in paths} - {"."}:
                     self.add_folder(place)
             elif name.endswith(_NAMES_OTHER_FILES):
-                self._follow_once(name)
+                self.follow(self._text(name), posixpath.dirname(name))
 
     def contents(self) -> dict[str, str]:
         """Tell small files by their content, so that saving one unchanged changes nothing."""
@@ -154,11 +155,6 @@ class _Inputs:
             for name in env
             if self._job.task.setup or _FOR_TOOLS.match(name) or name in text
         }
-
-    def _follow_once(self, name: str) -> None:
-        if name not in self._followed:
-            self._followed.add(name)
-            self.follow(self._text(name), posixpath.dirname(name))
 
     def _add_place(self, name: str) -> None:
         selection, name = self._job.selection, self._job.selection.behind_links(name)

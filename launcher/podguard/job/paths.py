@@ -24,8 +24,9 @@ def of_results(request: Request) -> ResultPaths:
     at_home = (
         Request.output if urls.is_url(request.output) else request.output
     )  # if the bucket fails
-    _refuse_urls("report", request.report)
-    _refuse_urls("collect", request.collect)
+    _refuse_a_url("--report", request.report or "")
+    for path in request.collect:
+        _refuse_a_url("--collect", path)
     collect = tuple(in_the_project(path, request) for path in request.collect)
     cache = tuple(in_the_project(path, request) for path in request.cache)
     checkpoint = request.checkpoint_dir and in_the_project(request.checkpoint_dir, request)
@@ -71,8 +72,7 @@ def _check(
     named += [("--cache", path) for path in caches]
     for option, path in named:
         example = "data" if option == "--cache" else "checkpoints"
-        if urls.is_url(path):
-            raise UsageError(f"{option} takes a path, not the URL {path}; --output takes a bucket")
+        _refuse_a_url(option, path)
         if re.search(r"[*?\0]|^~[^/]|\$", path):
             raise UsageError(f"{option} takes one plain path, without a pattern or $, not {path!r}")
         holds_more = any(
@@ -95,12 +95,9 @@ def _check(
             )
 
 
-def _refuse_urls(option: str, value: str | tuple[str, ...] | None) -> None:
-    for path in (value,) if isinstance(value, str) else value or ():
-        if urls.is_url(path):
-            raise UsageError(
-                f"--{option} takes a path, not the URL {path}; --output takes a bucket"
-            )
+def _refuse_a_url(option: str, path: str) -> None:
+    if urls.is_url(path):
+        raise UsageError(f"{option} takes a path, not the URL {path}; --output takes a bucket")
 
 
 def _writable(option: str, name: str, folder: Path, *, is_folder: bool) -> str:

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 from podguard_entrypoint.errors import UsageError
 
 from ..system import text
+from ..system.units import first_few
 from . import commands, git_version
 from .requirements import conda, declared, locks
 from .requirements.declared import Declared
@@ -164,7 +165,8 @@ class Chooser:
         found, folder = self._declared(member), lock.folder
         self._check_extras(found)
         chosen = [f"--{'extra' if n in found.extras else 'group'}={n}" for n in self._extras]
-        chosen += [f"--package={found.name}"] if member != folder else []
+        if member != folder:
+            chosen.append(f"--package={found.name}")
         where = [] if folder == self._workdir else ["--project", self._seen(folder)]
         options = shlex.join(["--frozen", *where, *chosen])
         command = (
@@ -262,7 +264,7 @@ class Chooser:
         for line in found.lines:
             self._reader.line(line, beside=folder)
         cure = "What PyPI has too can go into its pip: list."
-        notes = [f"{name}: podguard uses pip, and leaves out {_some(found.left_out)}. {cure}"]
+        notes = [f"{name}: podguard uses pip, and leaves out {first_few(found.left_out)}. {cure}"]
         setup = self._by_pip(["-r", self._seen(self._generate())])
         noted = tuple(notes) if found.left_out else ()
         return replace(setup, is_optional=True, preferred_python=found.python, notes=noted)
@@ -375,7 +377,3 @@ def _rules_out(line: Line, pin: Line) -> bool:
     if not (wanted and pinned and line.name == pin.name) or wanted.marker or pinned.marker:
         return False
     return not all(wanted.specifier.contains(s.version, prereleases=True) for s in pinned.specifier)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -22,7 +22,7 @@ _MASK = re.compile(r"<secret (\w+)>")
 _SHORTEST_WITH_SUCH_A_NAME, _SHORTEST = 6, 12
 
 
-def is_a_secrets_name(name: str) -> bool:
+def looks_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
@@ -33,7 +33,7 @@ def among(env: Mapping[str, str], assignments: Iterable[str], root: Path) -> dic
     def is_one(name: str, value: str) -> bool:
         if os.path.exists(root / value) or re.fullmatch(r"(?i)true|false|[\d.]*", value):
             return False
-        if is_a_secrets_name(name) or _WITH_A_LOGIN.search(value):
+        if looks_secret(name) or _WITH_A_LOGIN.search(value):
             return len(value) >= _SHORTEST_WITH_SUCH_A_NAME
         return name in env and name not in typed and len(value) >= _SHORTEST
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from podguard_entrypoint import versions
 from podguard_entrypoint.errors import UnreadableBinaryError, UsageError
 from podguard_entrypoint.gate import targets
+from podguard_entrypoint.gate.binaries import NO_DECODER
 from podguard_entrypoint.gate.command_line import is_python
 from podguard_entrypoint.gate.facts import Build, Driver, Gpu, Library, Needs
 from podguard_entrypoint.gate.probes import native_code, pythons, torch_build
@@ -189,7 +190,7 @@ def _from_disk(path: str) -> Build:
     if os.path.isdir(path):
         return Build(libraries=native_code.scan_folder(path))
     libraries = native_code.read_program(path)
-    if libraries and libraries[0].problem and "decoder" not in libraries[0].problem:
+    if libraries and libraries[0].problem and libraries[0].problem != NO_DECODER:
         raise UnreadableBinaryError(f"{path}: {libraries[0].problem}")
     if libraries and re.fullmatch(r"(lib)?torch(_cuda|_hip)?\.(so|dll)", os.path.basename(path)):
         return Build(targets=libraries[0].containers[0][0] if libraries[0].containers else ())

@@ -16,6 +16,7 @@ from ..job.assembly import Job
 from ..model.offer import Endpoint
 from ..model.plan import BucketKeys, Buckets, Input
 from ..system.transport import is_loopback
+from ..system.units import first_few
 
 
 def fitted(job: Job) -> Buckets | None:
@@ -51,9 +52,9 @@ def mixed_into_inputs(inputs: Sequence[Input], job: Job) -> Iterator[str]:
         start = f"{source.path.rstrip('/')}/"
         own = sorted(n for n in job.selection.statuses if n.startswith(start) and "/." not in n)
         if own:
-            rest = f" and {len(own) - 1} more" if own[1:] else ""
+            named = first_few(own, 1)
             yield (
-                f"The project's {own[0]}{rest} will lie among the files of --input {source.path}. "
+                f"The project's {named} will lie among the files of --input {source.path}. "
                 f"To have the input alone, put /{start} into .podguardignore."
             )
 

@@ -10,18 +10,20 @@ import shlex
 from podguard_entrypoint.files.tree import is_within
 from podguard_entrypoint.gate import command_line
 
+from .. import providers
 from ..job.assembly import Job
 from ..job.selection import Selection
-from ..model.batch import Variations
 from ..model.plan import Plan
 from ..system.units import counted
-from .ranking import Candidate
+from .ranking import CARD_CHECK, Candidate
 
 _JOINS_NODES = re.compile(r"NODE_RANK|(?i:num_nodes)")
 
 
 def worst_case(plan: Plan, price: float, traffic: float = 0, runs: int = 1) -> float:
     """Let every pod run to every limit: a job that is moved gets its whole --timeout again."""
+    if all(providers.capabilities(endpoint).is_free for endpoint in plan.endpoints):
+        return 0
     request = plan.request
     has_setup = plan.task.setup or plan.task.install or plan.buckets
     start_up = request.boot_timeout + (plan.setup_timeout if has_setup else 0)
@@ -31,13 +33,12 @@ def worst_case(plan: Plan, price: float, traffic: float = 0, runs: int = 1) -> f
     return dollars if request.budget is None else min(dollars, request.budget)
 
 
-def cautions_for(
-    plan: Plan, job: Job, first: Candidate, balance: float | None, batch: Variations | None
-) -> list[str]:
+def cautions_for(plan: Plan, job: Job, first: Candidate, balance: float | None) -> list[str]:
     """Return the warnings for a plan that would begin with this offer."""
+    batch = job.variations
     cautions = [
         f"{finding.message} That is a guess, so the gate will decide."
-        if finding.status == "fail" and finding.check != "card"
+        if finding.status == "fail" and finding.check != CARD_CHECK
         else finding.message
         for finding in first.findings
         if finding.status in ("warn", "fail")

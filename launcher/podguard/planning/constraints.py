@@ -138,8 +138,8 @@ def software_of(run: Run, others: Sequence[Attempt] = ()) -> ExpectedSoftware:
         if attempt.swapped_torch:  # the next pod may need none, or another
             gate, saw_job_software = attempt.first_gate, not software.replaces_torch
         build = gate.survey.build if gate else Build()
-        is_a_machines = attempt.lease.offer.build is not None and not software.replaces_torch
-        if saw_job_software and not is_a_machines and (build.targets or build.libraries):
+        has_own_torch = attempt.lease.offer.build is not None and not software.replaces_torch
+        if saw_job_software and not has_own_torch and (build.targets or build.libraries):
             software = replace(
                 software,
                 build=build,

@@ -55,7 +55,7 @@ def smallest(
             return images.learn(name, registry_url=provider.registry)
         except NoSuchImageError:
             warnings.append(f"The default image {name} is gone, so a larger one is used.")
-    return search.learn_image(usual(), provider, try_engine=provider.capabilities.uses_local_images)
+    return search.learn_image(usual(), provider)
 
 
 def needs_of(
@@ -75,7 +75,7 @@ def needs_of(
     has_its_own = (
         software.replaces_torch
         and software.build.torch
-        and not installation.is_the_same(software.build, image.build)
+        and not installation.has_same_torch(software.build, image.build)
         and not any(each.is_preinstalled for each in resolution.packages.values())
     )
     if unlisted or request.may_swap_torch or request.python or not (is_known and has_its_own):

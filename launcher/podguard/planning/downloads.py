@@ -10,7 +10,7 @@ from podguard_entrypoint.gate.probes.download_rate import index_in
 from podguard_entrypoint.gate.probes.sources import Chance
 
 from ..job.assembly import Job
-from ..job.checks import logins
+from ..job.checks import models
 from ..job.resolution.solution import Resolution
 
 _A_LARGE_WHEEL = "uv"
@@ -42,7 +42,7 @@ def sources_of(
         own = next((step.index_url for step in job.steps if step.index_url), None)
         names = dict.fromkeys([_A_LARGE_WHEEL, *_listed(job), *wanted])
         yield DownloadSource("index", own or index_in(env) or "", list(names)[:_MOST_PACKAGES])
-    if not logins.is_offline(env) and (repository := next(_repositories(job), None)):
+    if not models.is_offline(env) and (repository := next(_repositories(job), None)):
         yield repository
     for command in _FETCHED_FILE.finditer(f"{job.task.setup or ''}\n{' '.join(job.task.command)}"):
         if not _UPLOADS.search(command[0]):
@@ -61,7 +61,7 @@ def _has_no_index(job: Job) -> bool:
 
 def _repositories(job: Job) -> Iterator[DownloadSource]:
     yield from (
-        DownloadSource("model", names=[name]) for name in logins.named_in(job, Chance.MAYBE)
+        DownloadSource("model", names=[name]) for name in models.named_in(job, Chance.MAYBE)
     )
     for _, line, _ in job.lines(Chance.MAYBE):
         for function, name in _FROM_THE_HUB.findall(line):

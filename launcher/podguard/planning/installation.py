@@ -8,6 +8,7 @@ from importlib import metadata
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from podguard_entrypoint import versions
 from podguard_entrypoint.gate.facts import Build
 from podguard_entrypoint.gate.tables import torch_builds
 from podguard_entrypoint.protocol.messages import Install
@@ -65,7 +66,7 @@ def planned(
         inherited_packages=taken_from_the_image(job),
         judged=judged,
         lines_with_urls=setup.step.lines_with_urls,
-        keeps_torch=is_the_same(software.build, image.build),
+        keeps_torch=has_same_torch(software.build, image.build),
         built_with_torch=sorted(
             (listed - with_wheels) & {*data.load("packages")["built_with_torch"]}
         ),
@@ -116,6 +117,6 @@ def _without_torch(versions: Mapping[str, str]) -> dict[str, str]:
     return {n: v for n, v in versions.items() if not torch_builds.comes_with_torch(n)}
 
 
-def is_the_same(locked: Build, images: Build) -> bool:
-    public = [str(build.torch).partition("+")[0] for build in (locked, images)]
-    return bool(locked.torch) and public[0] == public[1] and locked.cuda == images.cuda
+def has_same_torch(locked: Build, own: Build) -> bool:
+    is_same_release = versions.public(locked.torch) == versions.public(own.torch)
+    return bool(locked.torch) and is_same_release and locked.cuda == own.cuda

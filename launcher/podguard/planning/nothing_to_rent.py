@@ -37,14 +37,14 @@ def after_refusals(run: Run, otherwise: NothingToRent) -> NothingToRent:
     if not declined:
         return otherwise
     last = declined[-1]
-    is_the_keys, key = last.error_id == "key", providers.named(last.lease.endpoint.name).key
-    advice = f" {key.if_refused}" if is_the_keys and key else ""
+    blames_key, key = last.error_id == "key", providers.named(last.lease.endpoint.name).key
+    advice = f" {key.if_refused}" if blames_key and key else ""
     if len(declined) < len(run.attempts) and not keeps_declining(run, last.lease.endpoint):
         also = f"Not every refusal was for want of stock. The last other one: {last.message}"
         message = f"{otherwise.conclusion.message}\n{also}{advice}"
         return otherwise._replace(conclusion=replace(otherwise.conclusion, message=message))
     message = f"Every offer was turned down. The last: {last.message}{advice}"
-    if is_the_keys:
+    if blames_key:
         return NothingToRent(Conclusion.of(Outcome.REFUSED, message), False)
     return NothingToRent(Conclusion.blaming("config", message), True)
 

@@ -142,7 +142,7 @@ def make_quote(request: Request, job: Job, store: Store) -> Quote:
         first = quote.usable[0]
         provider = admitted.providers.get(first.endpoint)  # a kept pod's may be down
         balance = provider.balance() if provider else None
-        warnings += cautions.cautions_for(plan, job, first, balance, job.variations)
+        warnings += cautions.cautions_for(plan, job, first, balance)
     else:
         quote.why_nothing = nothing_to_rent.explain(
             market.candidates, plan.gpu_filter, constraints[0]
@@ -170,9 +170,10 @@ def _make_plan(
         buckets.refuse_out_of_reach(fitted.keys, (endpoint, *others))
         warnings += buckets.cautions(fitted.keys, request.timeout or USUAL_TIMEOUT)
     if image.private and not terms.registry_auth and not abilities[0].uses_local_images:
+        provider = next(iter(admitted.renting().values()))
         raise UsageError(
             f"{image.name} needs a login, and podguard never uploads yours; store one with "
-            f"{admitted.first.title} and pass its id to --registry-auth"
+            f"{provider.title} and pass its id to --registry-auth"
         )
     disk_gb, volume_path = (
         _disk(request, job, fitted, [image, *elsewhere.values()], warnings),
@@ -216,7 +217,8 @@ def _images_for(
 ) -> tuple[images.ImageFacts, dict[str, images.ImageFacts], Resolution | None]:
     """Return the first provider's image, those of others that differ, and any resolution.
 
-    Only that shows whether the job brings its own torch, so it is made for an image with one.
+    Only a resolution shows whether the job brings its own torch, so one is made against the
+    image that has torch.
     """
     renting = admitted.renting()
     if request.image or not renting:

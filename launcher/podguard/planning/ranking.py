@@ -1,4 +1,4 @@
-"""How fast a GPU is likely to be, from its vendor's figures."""
+"""Judges offers against a job's needs, and puts them in order."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from .swaps import swap_for
 
 REFERENCE = "RTX 4090"
 _HOURS_TO_SPREAD_TRAFFIC_OVER = 2
-_CARD = "card"
+CARD_CHECK = "card"
 
 
 def estimate(name: str) -> float | None:
@@ -93,7 +93,8 @@ def in_order(candidates: Iterable[Candidate], gpu_filter: GpuFilter) -> list[Can
         offer = candidate.offer
         doubt = ("pass", "unknown", "warn", "fail").index(candidate.verdict)
         # With nothing known of the build, it is far likelier to be for CUDA than for ROCm.
-        doubt += candidate.verdict == "unknown" and targets.is_amd(offer.arch or "gfx")
+        if candidate.verdict == "unknown" and targets.is_amd(offer.arch or "gfx"):
+            doubt += 1
         return (
             candidate.obstacle is not None,
             candidate.verdict == "fail",
@@ -154,8 +155,8 @@ def consider(offer: Offer, gpu_filter: GpuFilter, constraints: Constraints) -> C
     build = swap or software.build
     gpu = Gpu(offer.gpu, offer.arch or "")
     verdict, findings = _judge(gpu, build, software) if offer.arch else ("unknown", ())
-    is_too_old = any(f.check == _CARD and f.status == "fail" for f in findings)
-    cannot_run = any(f.check != _CARD and f.status == "fail" for f in findings)
+    is_too_old = any(f.check == CARD_CHECK and f.status == "fail" for f in findings)
+    cannot_run = any(f.check != CARD_CHECK and f.status == "fail" for f in findings)
     floor = _floor(offer.arch, build, constraints)
     avoided = {region for name, region in constraints.faulty_places if name == offer.id}
     regions = tuple(region for region in offer.regions if region not in avoided)
@@ -232,7 +233,7 @@ def _is_wanted(offer: Offer, gpu_filter: GpuFilter) -> bool:
 
 def _judge(gpu: Gpu, build: Build, software: ExpectedSoftware) -> tuple[str, tuple[Finding, ...]]:
     of_the_build = judge_build(build, Machine(gpu, Driver()), software.needs)
-    is_told = any(finding.check == _CARD for finding in of_the_build)
+    is_told = any(finding.check == CARD_CHECK for finding in of_the_build)
     findings = [*of_the_build, *(() if is_told else _unmet_needs(gpu, software))]
     report = conclude(allowances.applied(findings, software.allowed))
     is_open = report.verdict == "pass" and software.is_unresolved
@@ -244,7 +245,7 @@ def _unmet_needs(gpu: Gpu, software: ExpectedSoftware) -> Iterator[Finding]:
         if targets.capability(gpu.arch) < targets.capability(need.arch):
             verb = "needs" if need.is_used else "may need"
             message = f"{need.of} {verb} {need.arch} or later, and this is the {gpu}."
-            yield Finding(_CARD, "fail" if need.is_used else "warn", message, blame="gpu")
+            yield Finding(CARD_CHECK, "fail" if need.is_used else "warn", message, blame="gpu")
 
 
 def _is_binding(software: ExpectedSoftware, gpu_filter: GpuFilter) -> bool:

@@ -175,11 +175,12 @@ def as_one(errors: Iterable[PodguardError]) -> PodguardError:
     return type(first)("; and ".join(map(str, (first, *others)))) if others else first
 
 
-def learn_image(name: str, provider: Provider, *, try_engine: bool = False) -> images.ImageFacts:
+def learn_image(name: str, provider: Provider) -> images.ImageFacts:
     if name.rpartition(":")[2] in provider.own_tags:
         warning = f"{provider.title} picks this tag for each host, so only the gate can judge it."
         return images.ImageFacts(name, key="", warnings=(warning,))
     try:
+        try_engine = provider.capabilities.uses_local_images
         return images.learn(name, try_engine=try_engine, registry_url=provider.registry)
     except PodguardError as error:
         raise UsageError(str(error)) from None
@@ -190,7 +191,7 @@ def image_for(request: Request, admitted: Admitted) -> images.ImageFacts:
     if not (name := request.image):
         return _as_an_image(admitted.first.own_software(request.python), admitted.first.title)
     if provider := next(iter(admitted.renting().values()), None):
-        return learn_image(name, provider, try_engine=provider.capabilities.uses_local_images)
+        return learn_image(name, provider)
     try:  # its Docker has logins and images of its own
         is_here = not next(iter(admitted.providers)).url
         return replace(images.learn(name, try_engine=is_here), private=False)

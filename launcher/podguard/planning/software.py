@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+from packaging.markers import Marker
+
 from podguard_entrypoint import versions
 from podguard_entrypoint.gate import command_line, targets
 from podguard_entrypoint.gate.command_line import split_names
@@ -18,7 +20,7 @@ from podguard_entrypoint.versions import Version
 
 from .. import data
 from ..images.facts import ImageFacts
-from ..images.guess import is_for_another_system, pinned_build
+from ..images.guess import pinned_build
 from ..job.assembly import Job
 from ..job.checks.source import foreign, package_names
 from ..job.resolution import remote_wheels
@@ -36,17 +38,17 @@ _REQUIREMENTS = "the job's requirements"
 
 def resolve_for(job: Job, image: ImageFacts, *, may_swap_torch: bool) -> Resolution:
     contents, setup = image.contents, job.setup
-    python = python_of(image) or _USUAL_PYTHON
-    newest = [r.latest for r in torch_builds.releases() if python in r.pythons]
-    own = [image.build.torch.partition("+")[0]] if image.build.torch else []
+    platform = _platform_of(image)
+    newest = [r.latest for r in torch_builds.releases() if platform.python in r.pythons]
+    own = [versions.public(image.build.torch)] if image.build.torch else []
     inputs = ResolveInput(
         steps=job.steps,
         root=job.selection.root,
         lock=job.lock,
-        platform=Platform(python, contents.glibc or _NEWEST_GLIBC, image.cpu or "x86_64"),
+        platform=platform,
         may_change_python=setup is not None and not job.task.python,
         preferred_python=setup.preferred_python if setup else "",
-        image_torch=_images_torch(job, image),
+        image_torch=_preinstalled_torch(job, image),
         image_is_plain=contents.is_plain and not job.task.python,
         python_is_known=bool(python_of(image)) and not job.task.python,
         indexes=indexes_for(contents.env | job.task.env, os.environ),
@@ -116,7 +118,7 @@ def expected_software(
     packages = packages_of(job, resolution)
     software = ExpectedSoftware(
         **asdict(facts_for_the_plan(image)),
-        build=(image.build),
+        build=image.build,
         basis=image.basis,
         source=image.source,
         may_change=job.unknown_installer is not None,
@@ -133,20 +135,20 @@ def expected_software(
         source = _REQUIREMENTS if build.torch else None
         software = replace(
             software,
-            build=(build),
+            build=build,
             basis="read" if build.torch else "guessed",
             source=source,
             may_change=False,
             replaces_torch=True,
         )
-    software = replace(software, build=(_with_pins(software.build, resolution)))
+    software = replace(software, build=_with_pins(software.build, resolution))
     is_guess = software.is_unresolved or (job.task.python and not software.replaces_torch)
     return replace(software, basis="guessed") if is_guess or request.force else software
 
 
 def with_torch_choice(software: ExpectedSoftware, resolution: Resolution) -> ExpectedSoftware:
     """Allow other torches. Where the job's pins are not all known, only other variants."""
-    own = (software.build.torch or "").partition("+")[0]
+    own = versions.public(software.build.torch)
     allowed = resolution.other_torches
     if software.is_unresolved:
         allowed = tuple(version for version in allowed if version == own)
@@ -157,7 +159,7 @@ def with_torch_choice(software: ExpectedSoftware, resolution: Resolution) -> Exp
     return replace(software, torch_choice=choice)
 
 
-def _images_torch(job: Job, image: ImageFacts) -> str | None:
+def _preinstalled_torch(job: Job, image: ImageFacts) -> str | None:
     if image.build.torch and versions.parse(image.build.torch) and not job.task.python:
         return image.build.torch
     return "" if image.contents.lacks_torch else None
@@ -206,7 +208,9 @@ def _replacement_torch(image: ImageFacts, job: Job, resolution: Resolution) -> B
     platform, torch = f"linux-{image.cpu or 'x86_64'}", resolution.packages.get("torch")
     is_fresh = bool(job.lock or resolution.python)
     if resolution.gaps or resolution.problems:
-        guess = pinned_build(_as_written(job), Build() if is_fresh else image.build, platform)
+        guess = pinned_build(
+            _as_written(job, image), Build() if is_fresh else image.build, platform
+        )
         if guess is not None and (torch is None or job.unknown_installer):
             return guess
     if torch is None:
@@ -222,9 +226,22 @@ def _build_of(torch: Package, platform: str) -> Build:
     return listed or read or Build()
 
 
-def _as_written(job: Job) -> str:
+def _as_written(job: Job, image: ImageFacts) -> str:
     """Return the job's requirements as text, for a guess where they could not be resolved."""
     lines = [line.text for step in job.steps for line in step.requirements]
-    for_linux = [text for text in lines if not is_for_another_system(text)]
+    for_linux = [text for text in lines if _applies(text, _platform_of(image))]
     options = [option for step in job.steps for option in step.options]
     return "\n".join([job.task.setup or "", *for_linux, *options])
+
+
+def _platform_of(image: ImageFacts) -> Platform:
+    python, glibc = python_of(image) or _USUAL_PYTHON, image.contents.glibc or _NEWEST_GLIBC
+    return Platform(python, glibc, image.cpu or "x86_64")
+
+
+def _applies(requirement: str, platform: Platform) -> bool:
+    """Whether its marker holds there. One that is missing or cannot be read does."""
+    try:
+        return Marker(requirement.partition(";")[2]).evaluate(platform.markers)
+    except (ValueError, KeyError):
+        return True

@@ -27,11 +27,11 @@ def swap_for(
     findings = judge_build(own._replace(libraries=(), packages=()), machine, software.needs)
     if not any(finding.status == "fail" for finding in findings):
         return None
-    return _best(software.torch_choice, str(own.torch).partition("+")[0], own.platform, machine)
+    return _best(software.torch_choice, versions.public(own.torch), own.platform, machine)
 
 
 def is_on_the_index(build: Build, choice: TorchChoice | None) -> bool:
-    public = str(build.torch).partition("+")[0]
+    public = versions.public(build.torch)
     is_there = choice is not None and public in choice.on_the_index
     return is_there and torch_builds.lookup(public, build.platform) == build
 

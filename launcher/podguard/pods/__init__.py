@@ -1,1 +1,1 @@
-"""Rents, finds, stops and deletes pods. Nothing here knows of jobs or their results."""
+"""Rents, finds, stops and deletes pods, and talks to their agents. Nothing here decides a run."""

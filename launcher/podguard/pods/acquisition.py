@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import secrets
 
-from podguard_entrypoint.protocol.wire import PORT
-
 from ..model.lease import LeaseState
 from ..model.offer import Terms
 from ..providers.errors import ProviderError, UnclearCreateError
@@ -34,7 +32,6 @@ def prepare(
         terms=terms,
         command=start_command.start_command(),
         env=env | provider.pod_env(),
-        port=PORT,
         min_cuda=lease.min_cuda,
         run=lease.payer,
     )
@@ -46,7 +43,7 @@ def create(pod: LeasedPod, request: PodRequest) -> None:
     After an UnclearCreateError the pod may exist all the same, and `recover` finds out.
     """
     record_intent(pod)
-    pod.holder.doing(f"Renting {request.offer.gpu}")
+    pod.holder.doing(f"Asking for {request.offer.gpu}")
     try:
         created = pod.provider.create(request)
     except UnclearCreateError as error:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from podguard_entrypoint.protocol import calls
 
+from .. import providers
+from ..model.lease import Lease
 from ..providers.errors import NotNowError, ProviderError, RefusedError
 from ..providers.provider import PodState
 from ..system.safeguards import safeguard
@@ -84,3 +86,10 @@ def _ask_the_agent_instead(pod: LeasedPod, agent: Channel | None, error: Provide
         with passing_over(UnreachableError):
             agent.call(calls.Dismiss())
             pod.lease.key_id = None  # whichever key replaces this one will find the pod gone
+
+
+def not_confirmed_gone(lease: Lease) -> str:
+    """Return what is said of a pod after `delete` has failed."""
+    if providers.capabilities(lease.endpoint).is_free:
+        return "could not be confirmed gone"
+    return "could not be confirmed gone and may still be billing"

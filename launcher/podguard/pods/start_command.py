@@ -52,7 +52,7 @@ def variables(
         "WAIT": f"{min(loader.boot_timeout, LONGEST_WAIT_FOR_LAUNCHER):g}",
         **({"LASTING": "1"} if loader.has_lasting_volume else {}),
         **_spread("TLS", pem or ""),
-        **_spread("WAYS", json.dumps(termination) if termination else ""),
+        **_spread("ENDING", json.dumps(termination) if termination else ""),
     }
     return {f"PODGUARD_POD_{name}": value for name, value in settings.items()}
 

@@ -64,7 +64,8 @@ class Api(ABC):
         priority: Priority = Priority.NORMAL,
     ) -> Answer:
         """Make a call that is safe to repeat. A poll is not repeated: the next one will do."""
-        path += f"?{urlencode(query)}" if query else ""
+        if query:
+            path += f"?{urlencode(query)}"
         call = partial(self._safe_call, method, path, body, priority)
         return self._retry(call, OutageError, 1 if priority is Priority.POLL else _TRIES)
 

@@ -87,7 +87,6 @@ class PodRequest:
     terms: Terms
     command: tuple[str, ...] = field(repr=False)
     env: dict[str, str] = field(repr=False)
-    port: int
     min_cuda: Version = ()
     run: str = ""
     seconds: float = 0

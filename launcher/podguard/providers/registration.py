@@ -61,7 +61,7 @@ class Registration:
     reach: Callable[[Endpoint, str, str | None], Connection] = HttpConnection
     """Is given a pod's address and the fingerprint of its certificate. It has no key."""
     variables: tuple[str, ...] = ()
-    """Those that `locate` reads, apart from podguard's own. A schedule keeps them."""
+    """The user's variables that affect it, apart from podguard's own. A schedule keeps them."""
     gpu_names: Callable[[], Iterable[str]] = tuple
     """Yields the provider's own names for GPUs, which --gpu accepts as they are."""
     hosts: Callable[[Sequence[str]], Sequence[str]] | None = None

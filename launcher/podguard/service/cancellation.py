@@ -12,12 +12,13 @@ from ..model.batch import Batch
 from ..model.run import Run, RunState
 from ..model.store import NoSuchRunError, Store
 from ..pods.pod import Accounts, UnconfirmedError
+from ..pods.release import not_confirmed_gone
 from ..supervisor import kept_pods
 from ..system.database import StoreError
 from . import earlier_releases, runs, watchers, without_store
 from .watchers import View
 
-_FATES = {"stopped": "is stopped", "failed": "may still be billing"}
+_FATES = {"stopped": "is stopped", "failed": "is not confirmed gone"}
 
 
 class KeptPodNotGoneError(PodguardError):
@@ -79,14 +80,12 @@ def _see_to_its_end(store: Store, work: Run | Batch, view: View, *, discard: boo
     elif work.state is not RunState.ENDED:
         watchers.watcher(store, watchers.reopen(store, work), view).follow()
     for run in (run for run in store.with_a_kept_pod() if work.id in (run.id, run.batch)):
-        pod = run.main_attempts[-1].lease.pod_id
         try:
             kept_pods.delete(store, run.id, Accounts(), discard=discard)
         except UnconfirmedError as problem:
-            raise KeptPodNotGoneError(
-                f"pod {pod} of run {run.id} could not be confirmed gone and may "
-                f"still be billing: {problem}; run `podguard sweep`"
-            ) from None
+            lease = run.main_attempts[-1].lease
+            text = f"pod {lease.pod_id} of run {run.id} {not_confirmed_gone(lease)}"
+            raise KeptPodNotGoneError(f"{text}: {problem}; run `podguard sweep`") from None
     # Opening the store drops an earlier release's tables, with their secrets, after its last run.
     return Store().find_run_or_batch(work.id)
 

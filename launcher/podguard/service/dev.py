@@ -80,7 +80,7 @@ def refuse_other_options(run: Run, asked: Settings, store: Store) -> None:
         else:
             is_same = getattr(request, option.name) == getattr(run.request, option.name)
         if not is_same:
-            way = f"`podguard cancel {run.id}` ends it, and another --name rents a second"
+            way = f"`podguard cancel {run.id}` ends it, and another --name starts a second"
             way = f"`podguard extend {run.id}` changes that" if option.name in _EXTENDED else way
             raise UsageError(f"this folder's dev pod, {run.id}, has another --{option.key}; {way}")
 
@@ -104,7 +104,7 @@ def send_changes(run: Run, progress: Progress) -> Changes:
         job = assemble(replace(request, env=env), lambda _: snapshot.stamps())
         if not snapshot.update(job.selection, since=run.created):
             raise PodGoneError(
-                f"the pod of run {run.id} has just ended; `podguard dev` rents another"
+                f"the pod of run {run.id} has just ended; `podguard dev` starts another"
             )
         checkout.record(job.selection, job.task.secrets.values(), run.folder)
         entries, channel = snapshot.entries(), agent_of(run)

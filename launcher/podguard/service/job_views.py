@@ -9,7 +9,7 @@ from .watchers import View
 
 _LONGEST_LINE = 1 << 16
 _ROUTINE = ("kept", "taken", "uploaded", "collected")
-_SAID_ONCE = ("gate-passed", "downloads-stay", "not-kept", "waiting", "replanned")
+_SAID_ONCE = ("gate-passed", "not-kept", "waiting", "replanned")
 
 
 class JobViews:
@@ -21,7 +21,7 @@ class JobViews:
         return _JobView(run, self._view, self._said)
 
 
-class _JobView:
+class _JobView(View):
     """Passes on whole lines only. Of a progress bar that redraws its line, the last state stays."""
 
     def __init__(self, run: Run, view: View, said: set[str]) -> None:
@@ -56,9 +56,6 @@ class _JobView:
             values = (f"{name}={plain(value)}" for name, value in self._settings.items())
             text = f"The job starts: {' '.join(values)}"
         self._view.notice(notice._replace(text=text, job=self._label))
-
-    def activity(self, text: str) -> None:
-        pass
 
     def close(self) -> None:
         for stream in [*self._unfinished]:

@@ -42,11 +42,12 @@ def list_offers(request: Request) -> OfferList:
     )
     notes += [search.left_out(*failure) for failure in market.failures.items()]
     if request.image:
-        image = search.learn_image(request.image, admitted.first)
+        image = search.image_for(request, admitted)
         build, floor = image.build, image.required_cuda
         software = ExpectedSoftware(image.name, build=build, basis=image.basis, required_cuda=floor)
         notes += image.warnings
-        notes += [f"{image.build.label}, {image.basis} from {image.source}"] if image.source else []
+        if image.source:
+            notes.append(f"{image.build.label}, {image.basis} from {image.source}")
     judged = [
         ranking.consider(found.offer, gpu_filter, Constraints(software, terms, found.endpoint))
         for found in market.candidates

@@ -84,7 +84,8 @@ def command_for(run: Run, host: SshHost, command: Sequence[str], *, terminal: bo
     chosen["ProxyCommand"] += " --without-config"
     options = [f"-o{key}={text}" for key, text in chosen.items()]
     remote = [command[0] if len(command) == 1 else shlex.join(command)] if command else []
-    options += ["-t"] if terminal else []
+    if terminal:
+        options.append("-t")
     return [_program("ssh"), *options, "-oLogLevel=ERROR", "--", run.id + SUFFIX, *remote]
 
 

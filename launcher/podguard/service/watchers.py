@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from podguard_entrypoint import storage
 from podguard_entrypoint.protocol import wire
@@ -22,14 +22,20 @@ _POLL = 0.05
 _SAVE_PLACE_EVERY = 0.5
 
 
-class View(Protocol):
-    def output(self, stream: int, data: bytes) -> None: ...
+class View:
+    """Is told what happens in a run. This one shows nothing."""
 
-    def notice(self, notice: Notice) -> None: ...
+    def output(self, stream: int, data: bytes) -> None:
+        pass
 
-    def activity(self, text: str) -> None: ...
+    def notice(self, notice: Notice) -> None:
+        pass
 
-    def close(self) -> None: ...
+    def activity(self, text: str) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class Watcher:

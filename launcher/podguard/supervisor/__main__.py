@@ -35,7 +35,6 @@ def main() -> None:
 
 def _get_ready() -> None:
     """Do what takes long only the first time, while the plan is still being made."""
-    trace.get_ready()
     for run in Store().with_a_kept_pod():
         documents.dumps(run)
 

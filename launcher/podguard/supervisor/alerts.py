@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from podguard_entrypoint import durations
 from podguard_entrypoint.protocol.messages import Usage, warning_time
 
-from ..system.units import counted, dollars, size
+from ..system.units import at_price, counted, size
 from . import events
 from .context import AttemptContext
 from .reports import post_alert
@@ -65,8 +65,7 @@ class JobWatch:
         if run.request.is_dev:  # whose GPU rests while its user thinks
             return
         idle_timeout, long = run.request.idle_timeout, self._context.timeouts.idle_gpu
-        price = self._context.lease.price
-        paid = f", at {dollars(price)} an hour" if price else ""
+        paid = at_price(self._context.lease.price)
         if max(usage.still_for, usage.spinning_for) >= min(long, (idle_timeout or 2 * long) / 2):
             yield "job-idle", f"{_describe_hang(usage)}{paid}. {self._way_to_end(usage)}"
         elif usage.gpu_idle_for >= long:

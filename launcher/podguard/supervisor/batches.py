@@ -11,6 +11,7 @@ from ..model.batch import Batch
 from ..model.outcome import Conclusion, Outcome
 from ..model.run import Run, RunState
 from ..model.store import Store
+from ..pods.release import not_confirmed_gone
 from ..system import trace
 from ..system.clock import Clock, Timeouts
 from ..system.units import counted
@@ -170,10 +171,9 @@ def _hold(batch: Batch, store: Store, held: list[Run], undeleted: list[Run], now
     causes = [
         Conclusion.of(
             Outcome.POD_NOT_GONE,
-            f"Pod {run.main_attempts[-1].lease.pod_id} could not be confirmed gone and may still "
-            "be billing; run `podguard sweep`.",
+            f"Pod {lease.pod_id} {not_confirmed_gone(lease)}; run `podguard sweep`.",
         )
-        for run in undeleted
+        for lease in (run.main_attempts[-1].lease for run in undeleted)
     ]
     causes += [run.conclusion for run in held if run.conclusion]
     worst = max(causes, key=lambda cause: cause.outcome is Outcome.POD_NOT_GONE)

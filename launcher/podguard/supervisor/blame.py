@@ -27,7 +27,7 @@ from ..model.attempt import Attempt
 from ..planning.constraints import uuids
 from ..pods import output
 from ..system.safeguards import safeguard
-from ..system.units import counted, size
+from ..system.units import counted, first_few, size
 from . import buckets, events
 from .context import AttemptContext
 from .events import Diagnosis
@@ -61,7 +61,7 @@ def accept_first_gate(context: AttemptContext, report: Report) -> bool:
     faulty = (uuids(other) for other in whole if other.found_a_faulty_host)
     if "gpu" not in plan.software.allowed and any(each & uuids(context.attempt) for each in faulty):
         again = Finding("gpu", "fail", "This GPU has failed before.", blame="host")
-        context.report(events.Rejected((*failures, allowances.with_the_way_past(again)), "host"))
+        context.report(events.Rejected((*failures, allowances.with_allow_hint(again)), "host"))
         return False
     if failures:
         context.report(_rejection(context, failures))
@@ -82,7 +82,7 @@ def _rejection(context: AttemptContext, failures: Sequence[Finding]) -> events.R
     )
     fix = "Try another PyTorch, image or model of GPU."
     repeated = kernel._replace(message=message, fix=fix, blame="image")
-    shown = (allowances.with_the_way_past(repeated), *failures[1:])
+    shown = (allowances.with_allow_hint(repeated), *failures[1:])
     return events.Rejected(shown, "image", kernel.symptom)
 
 
@@ -124,8 +124,9 @@ def report_ending(
     if has_finished and not context.attempt.is_diagnosed:
         if status.exit_code:
             diagnosis = diagnose(context, status, has_a_pod=not is_from_a_receipt)
-        for finding in () if diagnosis.blame else diagnosis.findings:
-            context.warn_at_the_end(finding.message)
+        if not diagnosis.blame:
+            for finding in diagnosis.findings:
+                context.warn_at_the_end(finding.message)
         if status.left_running:
             context.warn_at_the_end(_left_running(context, status.left_running))
     elif status.ending == Ending.FETCH_FAILED and _host_cannot_fetch(context, status):
@@ -148,7 +149,7 @@ def diagnose(context: AttemptContext, status: Status, *, has_a_pod: bool) -> Dia
         return Diagnosis((finding, *shortages), error_id=known.id)
     if known.blame == "host" and context.failed_before(known.id):
         reason = "Another machine gave the same error, so it is not the machines'."
-        return Diagnosis((_the_jobs_own(finding, reason),))
+        return Diagnosis((_blame_the_job(finding, reason),))
     needed = _next_major(attempt) if known.id == _OLD_DRIVER else ()
     if error.is_conclusive and (needed or known.id != _OLD_DRIVER):
         findings = [error.finding("fail")]
@@ -171,10 +172,10 @@ def _confirmed(suspicion: Finding, report: Report | None) -> Diagnosis:
         (f for f in kernels if f.blame == suspicion.blame and not (f.only_warns or f.variables)),
         None,
     ):
-        failure = allowances.with_the_way_past(confirmed._replace(status="fail"))
+        failure = allowances.with_allow_hint(confirmed._replace(status="fail"))
         return Diagnosis((failure,), confirmed.blame, suspicion.check)
     reason = "But the gate, asked again, found no fault with this machine."
-    return Diagnosis(tuple(report.failures) or (_the_jobs_own(suspicion, reason),))
+    return Diagnosis(tuple(report.failures) or (_blame_the_job(suspicion, reason),))
 
 
 def _ask_the_gate(context: AttemptContext) -> Report | None:
@@ -231,7 +232,7 @@ def _shortages(status: Status, attempt: Attempt) -> tuple[Finding, ...]:
     return tuple(findings)
 
 
-def _the_jobs_own(suspicion: Finding, reason: str) -> Finding:
+def _blame_the_job(suspicion: Finding, reason: str) -> Finding:
     message = f"The end of the job's output suggests this: {suspicion.message} {reason}"
     fix = "Look at what the job changes in its own environment, such as its library path and flags."
     return suspicion._replace(message=message, fix=f"{fix}\n{suspicion.fix}", blame="config")
@@ -245,9 +246,8 @@ def _left_running(context: AttemptContext, commands: Sequence[str]) -> str:
     """A shell has put the values of variables into these commands."""
     task, request = context.plan.task, context.request
     hidden = secrets.among(task.env, request.env, request.folder) | dict(task.secrets)
-    shown = secrets.masked(commands[0], hidden)[:80]
-    more = f" and {len(commands) - 1} more" if len(commands) > 1 else ""
+    shown = first_few([secrets.masked(command, hidden)[:80] for command in commands], 1)
     return (
         f"A process was still running when the job's command exited, and was killed: "
-        f"{shown}{more}. Run it in the foreground, or end the command with `wait`."
+        f"{shown}. Run it in the foreground, or end the command with `wait`."
     )

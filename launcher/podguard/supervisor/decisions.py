@@ -15,19 +15,9 @@ from ..model.plan import Plan
 from ..model.run import Run
 from ..planning import constraints
 from ..providers.errors import OutageError
-from .permissions import may_run_again
+from .permissions import OUTCOME_OF, may_run_again
 
 MAX_INTERRUPTIONS = 100
-
-_OUTCOMES: dict[Reason | None, Outcome] = {
-    Reason.REFUSED: Outcome.REFUSED,
-    Reason.SETUP_FAILED: Outcome.SETUP_FAILED,
-    Reason.TIMEOUT: Outcome.TIMEOUT,
-    Reason.IDLE: Outcome.IDLE,
-    Reason.BUDGET: Outcome.OVER_BUDGET,
-    Reason.QUEUED_TOO_LONG: Outcome.NO_POD,
-    Reason.DEFECT: Outcome.ERROR,
-}
 
 
 def decide(run: Run, now: float, cancel_signal: int | None = None) -> Conclusion | None:
@@ -50,8 +40,8 @@ def _conclusion_of(last: Attempt) -> Conclusion:
     if last.reason is Reason.FINISHED:
         outcome = Outcome.FAILED if last.job_exit_code else Outcome.SUCCEEDED
         return Conclusion.of(outcome, last.message, last.job_exit_code)
-    if last.reason in _OUTCOMES:
-        return Conclusion.of(_OUTCOMES[last.reason], last.message)
+    if last.reason in OUTCOME_OF:
+        return Conclusion.of(OUTCOME_OF[last.reason], last.message)
     if last.blame:
         return Conclusion.blaming(last.blame, last.message)
     lost = Conclusion.of(Outcome.LOST, last.message)

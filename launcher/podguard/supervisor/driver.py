@@ -8,7 +8,7 @@ from ..model import run_files
 from ..model.lease import LeaseState
 from ..model.outcome import Conclusion, Outcome
 from ..model.run import RunState
-from ..model.secrets import is_a_secrets_name
+from ..model.secrets import looks_secret
 from ..system import trace
 from ..system.database import StoreError
 from ..system.trace import passing_over
@@ -30,7 +30,7 @@ def drive(context: RunContext, take_kept_pod: TakeKeptPod = lambda _: False) -> 
     After a failure of the store, go on from what it holds. If that lasts, end the pod's bill.
     """
     env = context.plan.task.env
-    trace.hide(*context.plan.secrets, *(env[name] for name in env if is_a_secrets_name(name)))
+    trace.hide(*context.plan.secrets, *(env[name] for name in env if looks_secret(name)))
     failures = 0
     while True:
         saves_before = context.memory.saves

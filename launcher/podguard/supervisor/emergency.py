@@ -91,6 +91,8 @@ def _end_bill(
     plan, found = run.plan, _find(pod)
     gone = Swept("deleted", run.id, pod.lease.pod_id, "it is gone")
     stopped = Swept("stopped", run.id, pod.lease.pod_id, "it keeps its disk, which goes on billing")
+    if pod.provider.capabilities.is_free:
+        stopped = Swept("stopped", run.id, pod.lease.pod_id, "it keeps its folder")
     if found is None:
         return gone
     # Our record may lack the job's start, so it counts only where the agent bears it out.

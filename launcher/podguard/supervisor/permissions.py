@@ -16,20 +16,22 @@ from ..model.attempt import (
     Stage,
     Unknown,
 )
+from ..model.outcome import Outcome
 from ..model.plan import Plan
 from ..model.store import Cancellation
 from ..system.safeguards import safeguard
 
-_FINAL = (
-    Reason.FINISHED,
-    Reason.REFUSED,
-    Reason.SETUP_FAILED,
-    Reason.TIMEOUT,
-    Reason.IDLE,
-    Reason.BUDGET,
-    Reason.QUEUED_TOO_LONG,
-    Reason.DEFECT,
-)
+OUTCOME_OF: dict[Reason | None, Outcome] = {
+    Reason.REFUSED: Outcome.REFUSED,
+    Reason.SETUP_FAILED: Outcome.SETUP_FAILED,
+    Reason.TIMEOUT: Outcome.TIMEOUT,
+    Reason.IDLE: Outcome.IDLE,
+    Reason.BUDGET: Outcome.OVER_BUDGET,
+    Reason.QUEUED_TOO_LONG: Outcome.NO_POD,
+    Reason.DEFECT: Outcome.ERROR,
+}
+"""The reasons that end a run, beside a finished job."""
+_FINAL = (Reason.FINISHED, *OUTCOME_OF)
 _LEAVE_THE_POD_SOUND = (
     Reason.FINISHED,
     Reason.SETUP_FAILED,

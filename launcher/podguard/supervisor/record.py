@@ -21,7 +21,7 @@ from ..system.trace import passing_over
 from .reports import report_of
 
 _SOFTWARE = "software.json"
-_SAY_NOTHING_OF_THE_RESULT = ("notify", "detach", "report")
+_NOT_IN_PROVENANCE = ("notify", "detach", "report")
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -46,7 +46,7 @@ def report(run: Run, now: float) -> dict[str, Any]:
         "options": {
             option.key: value
             for option, value in values
-            if value != option.default and option.name not in _SAY_NOTHING_OF_THE_RESULT
+            if value != option.default and option.name not in _NOT_IN_PROVENANCE
         },
         "git": storage.load(str(run.folder / checkout.FACTS)),
         "image": planned.image,

@@ -26,7 +26,7 @@ from ..system import trace
 from ..system.clock import Timeouts
 from ..system.safeguards import safeguard
 from ..system.trace import passing_over
-from ..system.units import counted, size
+from ..system.units import counted, first_few, size
 from . import checkpoints
 from .context import AttemptContext, RunContext
 
@@ -210,5 +210,4 @@ def _warnings(run: Run, collected: Collected) -> Iterator[str]:
     for name in collected.changing:
         yield f"{name} was still being written after the job's end, and is copied as it then was."
     if renamed := [f"{name!r} is {held!r}" for name, held in collected.renamed]:
-        more = f", and {len(renamed) - _MOST_NAMED} more" if renamed[_MOST_NAMED:] else ""
-        yield f"Some names cannot be held there, so {', '.join(renamed[:_MOST_NAMED])}{more}."
+        yield f"Some names cannot be held there, so {first_few(renamed)}."

@@ -326,7 +326,8 @@ class _Rules:
             case Ending.SETUP_FAILED:
                 code = status.exit_code
                 message = f"Setup failed with exit code {code}." if code else "Setup failed."
-                message += f" {_DISK_FULL}" if status.disk_full else ""
+                if status.disk_full:
+                    message += f" {_DISK_FULL}"
                 then = Stage.OPEN_TO_EXEC if self.plan.request.keep_on_failure else then
                 return self._end(Reason.SETUP_FAILED, message, blame="config", then=then)
             case Ending.FETCH_FAILED:

@@ -1,1 +1,1 @@
-"""Files, locks, processes, connections, time and units. Nothing here knows about GPUs or runs."""
+"""Files, locks, processes, connections, time, units and the debug log."""

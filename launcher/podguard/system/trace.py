@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import json
 import os
 import re
 import traceback
@@ -15,7 +16,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cache
 from pathlib import Path
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
@@ -32,7 +32,7 @@ _secrets: set[str] = set()
 @dataclass
 class _Log:
     path: Path | None
-    waiting: list[tuple[str, dict[str, Any]]] | None
+    waiting: list[dict[str, Any]] | None
     """The notes of a plan, whose run has no folder yet."""
     repeats: Counter[tuple[str, str]] = field(default_factory=Counter)
 
@@ -51,10 +51,6 @@ def recording(path: Path | None = None) -> Iterator[None]:
         _current.reset(token)
         if log.path and log.waiting:
             _write(log.path, log.waiting)
-
-
-def get_ready() -> None:
-    _renderer()
 
 
 def keep_in(path: Path) -> None:
@@ -77,7 +73,7 @@ def note(event: str, **fields: Any) -> None:
     if (log := _current.get()) is None:
         return
     time = datetime.now(UTC).isoformat(timespec="milliseconds")
-    entry = (event, {"time": time, "pid": os.getpid(), **fields})
+    entry = {"time": time, "event": event, "pid": os.getpid(), **fields}
     if log.waiting is not None:
         log.waiting.append(entry)
     elif log.path:
@@ -117,23 +113,12 @@ class passing_over:  # noqa: N801
         return True
 
 
-def _write(path: Path, entries: list[tuple[str, dict[str, Any]]]) -> None:
-    lines = "".join(_renderer().debug(event, **fields) + "\n" for event, fields in entries)
+def _write(path: Path, entries: list[dict[str, Any]]) -> None:
+    lines = "".join(json.dumps(_masked(entry)) + "\n" for entry in entries)
     with contextlib.suppress(OSError), path.open("ab", buffering=0) as file:
         written = file.write(lines.encode())
         if written < len(lines):  # the disk is full, and half a line would spoil the next
             file.truncate(file.tell() - written)
-
-
-@cache
-def _renderer() -> Any:
-    import structlog  # which takes a while, and most commands note nothing
-
-    def without_secrets(_logger: object, _level: str, entry: Any) -> Any:
-        return _masked({"time": entry["time"], "event": entry["event"], **entry})
-
-    processors: list[Any] = [without_secrets, structlog.processors.JSONRenderer()]
-    return structlog.wrap_logger(structlog.ReturnLogger(), processors, structlog.BoundLogger)
 
 
 def _masked(value: Any) -> Any:

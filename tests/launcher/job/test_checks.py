@@ -240,6 +240,16 @@ def test_the_hub_is_asked_whether_the_job_may_download_a_model(index, serve, mon
     assert warnings_about({}, "job.py", "--env", "HF_TOKEN=good") == ""
 
 
+def test_a_hub_that_fails_is_asked_again_by_the_next_plan(index, serve, monkeypatch):
+    answer = [(503, {}, b"")]
+    monkeypatch.setenv("HF_ENDPOINT", serve(lambda _: answer[0]))
+    index.add("transformers")
+    source = "import transformers\nfrom_pretrained('lab/closed')"
+    assert warnings_about({"job.py": source, "requirements.txt": "transformers"}) == ""
+    answer[0] = (403, {"X-Error-Code": "GatedRepo"}, b"")
+    assert "is a gated model" in warnings_about({}, "job.py")
+
+
 @pytest.mark.slow
 def test_the_simulator_outlasts_a_slow_plan():
     with socket.create_server(("127.0.0.1", 0)) as silent:

@@ -1,5 +1,6 @@
 """The project's files, its pins, the choice of offers, and the table of next steps."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from podguard.images import guess
 from podguard.job import variables
 from podguard.model.attempt import Reason, Unknown
 from podguard.model.lease import Charge
-from podguard.model.offer import Offer, Terms
+from podguard.model.offer import Endpoint, Offer, Terms
 from podguard.model.plan import ExpectedSoftware, GpuFilter
 from podguard.planning import cautions, ranking
 from podguard.planning.constraints import Constraints
@@ -149,3 +150,8 @@ def test_the_worst_case_holds_although_every_move_restarts_the_timeout():
     limits = {"timeout": 3600, "boot_timeout": 0, "linger": 0, "max_attempts": 3}
     assert cautions.worst_case(run_of(**limits).plan, price=2) == 6
     assert cautions.worst_case(run_of(**limits, budget=5).plan, price=2) == 5
+
+
+def test_the_worst_case_on_the_users_own_machine_costs_nothing():
+    plan = replace(run_of().plan, endpoint=Endpoint("local"))
+    assert cautions.worst_case(plan, price=2) == 0

@@ -65,7 +65,7 @@ def test_a_loader_does_without_roots_only_if_no_agent_has_come(
     ways = f'["KEY", [], [["POST", "{URL}", null]]]'.encode()
     monkeypatch.setenv("KEY", "key")
     monkeypatch.setenv("PODGUARD_POD_DIR", os.getcwd())
-    monkeypatch.setenv("PODGUARD_POD_WAYS", base64.b64encode(ways).decode())
+    monkeypatch.setenv("PODGUARD_POD_ENDING", base64.b64encode(ways).decode())
     one_call = "loader.time.sleep = lambda _: exit(0); loader.end_pod()"
     done = run(sys.executable, "-c", f"from podguard_entrypoint.agent import loader; {one_call}")
     assert (done.returncode, keys) == (0, ["Bearer key"] if arrives else []), done.stderr

@@ -12,7 +12,8 @@ from podguard_entrypoint.errors import UsageError
     [
         ("--partition=gpu", "--partition=gpu"),
         ("--partition gpu", "--partition=gpu"),
-        ("-p gpu", "-pgpu"),
+        ("-p gpu", "--partition=gpu"),
+        ("-A lab", "-Alab"),
         ("-t30", "--time=30"),
         ("--exclusive", "--exclusive"),
         ("--comment=a b\n$(c)", "--comment=a b\n$(c)"),
@@ -51,3 +52,8 @@ def test_the_users_excluded_nodes_stay_excluded():
 )
 def test_a_partitions_limit_is_read(limit, minutes):
     assert options.minutes_in(limit) == minutes
+
+
+@pytest.mark.parametrize("tasks", ["--ntasks=4", "-n4"])
+def test_the_users_number_of_tasks_overrules_ours(tasks):
+    assert last("--ntasks", tasks) == "--ntasks=4"

@@ -170,8 +170,8 @@ class Delivery:
                 self._tries_with_changes + 1,
             )
             return
-        summary = summary_of(listing, update, self._changing if as_is else ())
-        self._tries_with_changes, delivered = 0, summary
+        delivered = summary_of(listing, update, self._changing if as_is else ())
+        self._tries_with_changes = 0
         status = self._status()._replace(holds_results=mark is None, delivered=delivered)
         texts = [
             (report_url(self._run), report(self._transfers.order, status)),

@@ -19,6 +19,7 @@ from ...files.names import OWN_FOLDER
 from ...files.result_store import DamagedCopyError, ResultStore, Update
 from ...files.s3 import S3Client
 from ...files.tree import BadPathError, Entry, lacking, silent, sync
+from ...protocol import wire
 from ...protocol.buckets import InputSource
 from ...protocol.messages import Failure
 
@@ -56,7 +57,8 @@ class _Reporter:
 
     def progress(self, done: int, total: int) -> None:
         with self._lock:
-            self._before += 0 if done else self._done  # a task may be several transfers
+            if not done:
+                self._before += self._done  # a task may be several transfers
             self._done, self._total = done, total
             if not done or time.monotonic() - self._sent_at >= _REPORT_EVERY:
                 self.send({})
@@ -129,8 +131,7 @@ class _Tasks:
     ) -> Update:
         """Make the run's folder equal to a listing, and add the job's output."""
         tree, progress = self._tree(run, journal), self._reporter.progress
-        entries = [Entry(*fields) for fields in listing["entries"]]
-        listed = Listing(**listing)._replace(entries=entries)
+        listed = wire.decode(Listing, listing)
         update = ResultStore(tree).update(listed, attempt, progress, is_last=is_last)
         sync([Entry(*fields) for fields in logs], tree, progress)
         return update

@@ -127,7 +127,9 @@ class _WithUv:
 
     def _judged_another_torch(self) -> bool:
         judged, there = self._order.judged.get("torch"), self._in_image.get("torch")
-        return bool(judged and there and judged not in (there.version, _public(there.version)))
+        return bool(
+            judged and there and judged not in (there.version, versions.public(there.version))
+        )
 
     def _from_the_lock(self) -> Overlay:
         """Install on the container's disk, as the volume may be slow. `.venv` leads there."""
@@ -145,7 +147,8 @@ class _WithUv:
             made.link_whole(self._in_image[name] for name in kept)
             python = sys.executable
         sync = ["sync", *(order.lock or ()), *(["--python", python] if python else [])]
-        sync += ["--inexact"] if kept else []
+        if kept:
+            sync.append("--inexact")
         replaced = [n for n in order.judged if n in torch_builds.FAMILY] if order.torch else []
         try:
             self._uv.run(*sync, *(f"--no-install-package={name}" for name in (*kept, *replaced)))
@@ -172,7 +175,7 @@ class _WithUv:
             name
             for name, package in self._in_image.items()
             if (name in torch_builds.FAMILY or _TORCHS_LIBRARIES.match(name))
-            and _public(package.version) == _public(judged.get(name, ""))
+            and versions.public(package.version) == versions.public(judged.get(name, ""))
         ]
         return same if self._order.keeps_torch and "torch" in same else []
 
@@ -231,8 +234,8 @@ class _WithUv:
         """
         lines = []
         for name, version in self._order.judged.items():
-            public = _public(version)
-            there = _public(inherited[name].version) if name in inherited else None
+            public = versions.public(version)
+            there = versions.public(inherited[name].version) if name in inherited else None
             if name in self._order.earlier:
                 continue
             if there is None:
@@ -294,10 +297,6 @@ def _with_pip(order: Install) -> tuple[str, dict[str, str]]:
 
 def _links(order: Install) -> list[str]:
     return [f"--find-links={link}" for link in order.torch_links]
-
-
-def _public(version: str) -> str:
-    return version.partition("+")[0]
 
 
 def _name_in(requirement: str) -> str:

@@ -16,6 +16,8 @@ from . import decoders, fatbin, offload
 from .bounds import Source, Tally
 from .executables import read_links, read_sections
 
+NO_DECODER = "its AMD code is compressed, and there is no zstd decoder"
+
 
 def read_library(path: str) -> Library | None:
     """Return the GPU code in a file, or None if it is no binary or holds none."""
@@ -40,7 +42,7 @@ def read_stream(file: IO[bytes], size: int, path: str) -> Library | None:
     except UnreadableBinaryError as error:
         return Library(path, problem=f"could not read it: {error}")
     except decoders.NoDecoderError:
-        return Library(path, problem="its AMD code is compressed, and there is no zstd decoder")
+        return Library(path, problem=NO_DECODER)
     library = tally.library(path)
     return library and library._replace(cuda=cuda_among(needed))
 

@@ -9,7 +9,7 @@ import tempfile
 from typing import Callable, Collection, NamedTuple, Sequence
 
 from ...child import Child
-from ..facts import Gpu, Needs
+from ..facts import Gpu, Needs, variables_in
 from ..rules import smoke
 from . import nccl
 from .steps import UNDER_LOAD, Setting, Step, StepOutcome
@@ -184,7 +184,7 @@ class SmokeTest:
         meanwhile: Callable[[], object] | None = None,
     ) -> list[StepOutcome]:
         name = steps[0].name
-        variables = dict(word.partition("=")[::2] for word in (*self._cures, *cure))
+        variables = variables_in((*self._cures, *cure))
         if name != "all_reduce":
             self._workers.begin(steps, variables)
             return self._workers.outcomes(steps, self._patience(name), meanwhile)

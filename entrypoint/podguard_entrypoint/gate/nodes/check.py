@@ -12,6 +12,7 @@ from ...errors import UsageError
 from ...protocol import wire
 from .. import allowances
 from ..check import Options, run_gate, step_deadline
+from ..facts import variables_in
 from ..kernels import nccl
 from ..kernels.steps import Setting, Step, StepOutcome
 from ..kernels.workers import Patience, Workers
@@ -66,7 +67,7 @@ def _check_all(options: Options, member: Membership, meeting: Meeting) -> Report
         between = _all_reduce(meeting, names, reports, member.rank, for_gloo)
         for finding in allowances.applied(between, options.allow):
             is_failure = fails(finding, strict=options.strict)
-            findings.append(allowances.with_the_way_past(finding) if is_failure else finding)
+            findings.append(allowances.with_allow_hint(finding) if is_failure else finding)
     return conclude(findings, strict=options.strict)._replace(survey=own.survey)
 
 
@@ -136,7 +137,7 @@ def _try_all_reduce(
     patience, own = deadline * _STEPS_IN_A_GATE, reports[rank]
     store = (meeting.head_address, meeting.share(unused_port(), patience)[0])
     setting = Setting(sum(counts), True, sum(counts[:rank]), store)
-    variables = {**own.variables, **dict(word.partition("=")[::2] for word in words)}
+    variables = {**own.variables, **variables_in(words)}
     workers = Workers("torch_kernels", str(own.survey.build.python), setting)
     with tempfile.TemporaryDirectory(prefix="podguard-") as logs, contextlib.closing(workers):
         for name, subject, limit in (("import_torch", "", 1), ("all_reduce", logs, 1 / 4)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from typing import NamedTuple, Sequence
 
 from .. import command_line
@@ -52,14 +53,8 @@ def understand(words: Sequence[str]) -> Command:
     return _on_this_machine(call)._replace(variables=call.variables, may_switch_driver=compat)
 
 
-def which(program: str) -> str | None:
-    folders = [""] if os.sep in program else os.get_exec_path()
-    paths = (os.path.join(folder, program) for folder in folders)
-    return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
-
-
 def _on_this_machine(call: CommandLine) -> Command:
-    name, program = os.path.basename(call.program), which(call.program)
+    name, program = os.path.basename(call.program), shutil.which(call.program)
     if name in command_line.SHELLS:
         return _of_a_shell(call.shell_line or read_text(call.script or ""))
     if program is None or name in _ENVIRONMENT_MANAGERS:

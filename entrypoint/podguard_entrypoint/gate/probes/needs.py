@@ -53,7 +53,8 @@ def needs_of(source: JobSource, *, has_tool: bool = False) -> Needs:
     likely = [each for each in source.imports if each.chance >= Chance.LIKELY]
     text = _COMMENT.sub("", "\n".join(source.texts.values()))
     features = {name for name, words in _FEATURES.items() if re.search(words, text)}
-    features.update(["torch"] if _computes_with_torch(foreign, text) else [])
+    if _computes_with_torch(foreign, text):
+        features.add("torch")
     imported = {each.name.lower() for each in likely}
     if "keras" in imported and (backend := _keras_backend(text)):
         imported.add(backend)

@@ -191,3 +191,10 @@ def member_with(pid: int) -> Member | None:
             threads=int(fields[17]),
         )
     return None
+
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    """Signal those that still exist."""
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)

@@ -67,7 +67,8 @@ def read_source(command: Command, cwd: str = ".") -> JobSource:
     if command.module:
         stem = os.path.normpath(os.path.join(cwd, *command.module.split(".")))
         reader.mains.update((f"{stem}.py", f"{stem}/__main__.py"))
-    reader.mains.update([os.path.normpath(script)] if script else [])
+    if script:
+        reader.mains.add(os.path.normpath(script))
     if command.code:
         reader.read(command.code, "", cwd, Chance.SURE)
     if command.module:
@@ -184,7 +185,8 @@ def _implied_by(node: ast.AST) -> Iterator[tuple[str, int]]:
             yield "triton", line
     else:
         return
-    yield from [(_implications()[words], line)] if words in _implications() else []
+    if words in _implications():
+        yield (_implications()[words], line)
 
 
 @lru_cache(maxsize=None)

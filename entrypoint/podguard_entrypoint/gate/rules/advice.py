@@ -38,7 +38,8 @@ class Recommendation(NamedTuple):
             names = f"--force-reinstall torch=={self.torch} {vision}"
         else:
             names = f"{torch} {vision}+{self.variant}"
-        names += " torchaudio" if with_audio else ""
+        if with_audio:
+            names += " torchaudio"
         return f"{program} -m pip install {names} --index-url {torch_builds.INDEX}/{self.variant}"
 
 

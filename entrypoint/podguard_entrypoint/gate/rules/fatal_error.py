@@ -86,7 +86,8 @@ class FatalError(NamedTuple):
     def finding(self, status: CheckStatus) -> Finding:
         known = self.signature
         cause = known.cause
-        cause += f" The error comes from {self.package}, not from PyTorch." if self.package else ""
+        if self.package:
+            cause += f" The error comes from {self.package}, not from PyTorch."
         return Finding(known.id, status, cause, known.cure, known.blame)
 
 

@@ -162,7 +162,8 @@ def _success(passed: Sequence[StepOutcome]) -> Finding:
         how += f", over {min(each.figures['gib'] for each in passed):.1f} GiB"
     if first.step.name == "all_reduce":
         how += f", at {first.figures['gb_per_s']:.3g} GB/s"
-        how += f" through {first.transport}" if first.transport else ""
+        if first.transport:
+            how += f" through {first.transport}"
     return Finding(f"smoke.{first.step.name}", "pass", f"{_TITLES[first.step.name]} {how}.")
 
 

@@ -85,7 +85,9 @@ def _rounded(figure: float) -> str:
 
 
 def _losses(measure: _Measure, figures: dict[int, float], gpus: Sequence[Gpu]) -> Iterator[_Loss]:
-    for index, figure in figures.items() if measure.is_judged else ():
+    if not measure.is_judged:
+        return
+    for index, figure in figures.items():
         gpu, published = gpus[index], _published(measure, gpus[index])
         start = f"GPU {index}, the {gpu}, has"
         share = figure / published if published else 1

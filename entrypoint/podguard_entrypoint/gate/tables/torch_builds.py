@@ -80,7 +80,7 @@ def family_of(torch: str) -> dict[str, str]:
 
 def torch_required_by(name: str, version: str) -> str | None:
     """Return the one version of torch that a release of torchvision or torchaudio allows."""
-    public = version.partition("+")[0]
+    public = versions.public(version)
     if name not in FAMILY[1:] or (name, public) == ("torchaudio", _LAST_TORCHAUDIO):
         return None
     torches = (torch for release in releases() for torch in release.torchvision)

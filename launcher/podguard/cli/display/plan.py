@@ -23,7 +23,7 @@ from ...planning.quote import Quote
 from ...planning.ranking import Candidate, Obstacle
 from ...planning.software import packages_of, worth_naming
 from ...system.text import plain
-from ...system.units import counted, dollars, size
+from ...system.units import counted, dollars, first_few, size
 from .console import paint, table, width_of, wrapped
 
 _SHOWN, _SHOWN_SECRETS = 5, 20
@@ -302,9 +302,8 @@ def _left_out(quote: Quote) -> Iterator[str]:
             if left_out[name] is why
         ]
         most = _SHOWN_SECRETS if why is Stays.SECRET else _SHOWN
-        rest = f" and {len(names) - most:,} more" if names[most:] else ""
         if names:
-            yield f"{', '.join(map(plain, names[:most]))}{rest} ({why})"
+            yield f"{first_few([*map(plain, names)], most)} ({why})"
 
 
 def _limits_line(quote: Quote) -> str:
@@ -338,5 +337,6 @@ def _worst_case_line(quote: Quote) -> str:
     else:
         job = f"with {job}"
     outbid = ", and more each time it is outbid" if quote.plan.terms.spot else ""
-    job += f", --keep {durations.show(request.keep)} included" if request.keep else ""
+    if request.keep:
+        job += f", --keep {durations.show(request.keep)} included"
     return f"{dollars(quote.worst_case)} {job}{outbid}; --budget sets a cap"

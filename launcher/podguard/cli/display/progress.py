@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 import time
 from collections import deque
-from typing import Any
+from datetime import UTC, datetime
 
 from podguard_entrypoint.gate.report import render_finding, wants_colour
 from podguard_entrypoint.protocol import wire
@@ -25,7 +26,7 @@ _PAUSES, _PAUSES_WHILE_RUNNING = (3, 30), (60, 600)
 _QUIET = 0.3
 
 
-class OutputOnly:
+class OutputOnly(View):
     """Shows the job's output and nothing else. The other views add to it."""
 
     has_reader = True
@@ -43,17 +44,8 @@ class OutputOnly:
                 self.write_failed = True
                 _tell(f"podguard: cannot write the job's output: {error.strerror}")
 
-    def notice(self, notice: Notice) -> None:
-        pass
-
-    def activity(self, text: str) -> None:
-        pass
-
     def note(self, text: str) -> None:
         self.notice(Notice("note", text))
-
-    def close(self) -> None:
-        pass
 
 
 class Lines(OutputOnly):
@@ -138,14 +130,7 @@ class Terminal(Lines):
 
 class JsonLines(OutputOnly):
     def __init__(self, run_id: str, *, simulated: bool) -> None:
-        import structlog
-
-        processors: list[Any] = [
-            structlog.processors.TimeStamper("iso"),
-            structlog.processors.JSONRenderer(),
-        ]
-        printer = structlog.PrintLogger(sys.stderr)
-        self._log = structlog.wrap_logger(printer, processors, run=run_id, simulated=simulated)
+        self._of_the_run = {"run": run_id, "simulated": simulated}
         self._line_is_open: dict[int, bool] = {}
 
     def output(self, stream: int, data: bytes) -> None:
@@ -163,9 +148,16 @@ class JsonLines(OutputOnly):
 
     def notice(self, notice: Notice) -> None:
         self._end_line(wire.STDERR)
-        findings = [finding.to_json() for finding in notice.findings]
-        job = {"job": notice.job} if notice.job else {}
-        self._log.info(notice.event, level=notice.level, text=notice.text, findings=findings, **job)
+        line = {
+            **self._of_the_run,
+            "level": notice.level,
+            "text": notice.text,
+            "findings": [finding.to_json() for finding in notice.findings],
+            **({"job": notice.job} if notice.job else {}),
+            "event": notice.event,
+            "timestamp": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}",
+        }
+        _tell(json.dumps(line))
 
 
 def view_for(run: Run | Batch, *, as_json: bool) -> OutputOnly:

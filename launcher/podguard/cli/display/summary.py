@@ -18,7 +18,7 @@ from ...model.lease import Lease
 from ...model.outcome import Outcome
 from ...model.run import Run, RunState
 from ...system.text import plain
-from ...system.units import counted, dollars, size
+from ...system.units import at_price, counted, dollars, size
 from .console import paint, table
 
 _MOST_NAMED = 5
@@ -119,7 +119,8 @@ def _verdict(kind: str, work: Run | Batch, cost: float) -> Iterator[str]:
         money = "simulated cost" if providers.is_simulated(work.plan.endpoint) else "estimated cost"
         verdict = f"{kind} {work.id}: {conclusion.outcome}; {money} {dollars(cost)}."
         yield paint(verdict, "red" if conclusion.exit_code else "green", sys.stderr)
-        yield from [conclusion.message] if conclusion.exit_code else []
+        if conclusion.exit_code:
+            yield conclusion.message
 
 
 def _kept(run: Run, now: float) -> Iterator[str]:
@@ -127,7 +128,7 @@ def _kept(run: Run, now: float) -> Iterator[str]:
         lease = run.kept.lease
         yield (
             f"The pod waits {durations.show(max((lease.kept_until or now) - now, 0))} for this "
-            f"project's next run, at {dollars(lease.price)} an hour. "
+            f"project's next run{at_price(lease.price)}. "
             f"`podguard cancel {run.batch or run.id}` deletes it."
         )
 

@@ -23,7 +23,7 @@ from ..assembly import Job
 from ..requirements.steps import Problem
 from ..resolution.solution import Resolution
 from ..selection import Stays
-from . import logins, source
+from . import logins, models, source
 
 _FOR_OUTPUT = re.compile(r"(?i)(?<![a-z])(o|out(put|dir|file)?|logs?|logdir|save|cache|results?)\b")
 _SHOWN = 3
@@ -83,7 +83,7 @@ def _problems(job: Job, image: Contents, resolution: Resolution) -> Iterator[Pro
         yield Problem(job.unread_files)
     if image.is_plain and not job.needs.torch:
         yield from _cpu_builds(job, resolution)
-    yield from logins.gated(job, pod_env)
+    yield from models.gated(job, pod_env)
     yield from logins.left_at_home(job, pod_env)
 
 

@@ -21,6 +21,7 @@ from podguard_entrypoint.gate.probes.sources import LARGEST_PARSED, Chance, Impo
 from podguard_entrypoint.versions import Version
 
 from ... import data
+from ...system.units import first_few
 from ..assembly import Job
 from ..requirements.steps import Problem
 
@@ -150,10 +151,9 @@ def unprovided(job: Job, packages: Collection[str]) -> Iterator[Problem]:
             f"{imported.name} ({job.code.place_of(imported.path, imported.line)})"
             for imported in missing
         ]
-        rest = f" and {len(listed) - _SHOWN} more" if len(listed) > _SHOWN else ""
         doubt = "" if job.lock else "Unless the image does, the job fails at the import."
         yield Problem(
-            f"No requirement seems to provide {', '.join(listed[:_SHOWN])}{rest}. "
+            f"No requirement seems to provide {first_few(listed, _SHOWN)}. "
             + (doubt or "A job with a uv.lock gets none of the image's packages.")
         )
 
@@ -165,9 +165,8 @@ def _error_in(source: str | bytes, older_python: Version = ()) -> SyntaxError | 
             if older_python:
                 ast.parse(source, feature_version=(older_python[0], older_python[1]))
             else:
-                awaits = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT * isinstance(
-                    source, str
-                )  # as in a notebook
+                is_a_notebook = isinstance(source, str)
+                awaits = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if is_a_notebook else 0
                 compile(source, "", "exec", awaits, dont_inherit=True)
     except SyntaxError as error:
         return error

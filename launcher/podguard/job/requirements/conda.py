@@ -79,10 +79,10 @@ def _index_for(lines: list[Line], cuda: str) -> Iterator[str]:
     variant = "cu" + "".join(cuda.split(".")[:2])
     for pin in filter(None, (re.fullmatch(r"torch==([\d.]+\d)(\.\*)?", n.text) for n in lines)):
         version = versions.show((*versions.parse(pin[1]), 0)[:3])
-        wanted, pypis = (
+        wanted, on_pypi = (
             torch_builds.lookup(v, "linux-x86_64") for v in (f"{version}+{variant}", version)
         )
-        if wanted and wanted != pypis:
+        if wanted and wanted != on_pypi:
             yield f"{torch_builds.INDEX}/{variant}"
 
 

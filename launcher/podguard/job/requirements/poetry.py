@@ -61,8 +61,10 @@ def _requirement(name: str, fields: dict[str, Any]) -> str:
     wanted = f"{named} @ {url} " if url else named + _specifier(str(fields.get("version", "")))
     clauses = _CLAUSE.findall(_specifier(str(fields.get("python", ""))))
     markers = [_python_marker(sign, version) for sign, version in clauses]
-    markers += [f"sys_platform == '{fields['platform']}'"] if "platform" in fields else []
-    markers += [f"({fields['markers']})"] if "markers" in fields else []
+    if "platform" in fields:
+        markers.append(f"sys_platform == '{fields['platform']}'")
+    if "markers" in fields:
+        markers.append(f"({fields['markers']})")
     return f"{wanted}; {' and '.join(markers)}" if markers else wanted.strip()
 
 

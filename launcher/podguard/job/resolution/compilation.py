@@ -75,6 +75,19 @@ class Platform:
         manylinux = f"{self.cpu}-manylinux_{self.glibc.replace('.', '_')}"
         return ["--python-version", f"{self.python}.99", "--python-platform", manylinux]
 
+    @property
+    def markers(self) -> dict[str, str]:
+        return {
+            **dict.fromkeys(("python_full_version", "implementation_version"), f"{self.python}.99"),
+            "python_version": self.python,
+            "implementation_name": "cpython",
+            "platform_python_implementation": "CPython",
+            "os_name": "posix",
+            "sys_platform": "linux",
+            "platform_system": "Linux",
+            "platform_machine": self.cpu,
+        }
+
 
 @dataclass(frozen=True)
 class Question:

@@ -105,7 +105,8 @@ class _Resolver:
             result.problems.append(self._problem(str(error), step, is_first=is_first))
             return
         result.packages.update(found)
-        result.planned = dict(result.packages) if is_first else result.planned
+        if is_first:
+            result.planned = dict(result.packages)
         self._there |= {name: package for name, package in found.items() if package.version}
         self._own_packages |= step.local_packages
 
@@ -230,7 +231,7 @@ class _Resolver:
     def _study_torch(self) -> None:
         result, inputs = self._result, self._inputs
         pins, torch = TorchPins(self._compiler, self._asked), result.packages.get("torch")
-        own = [torch.version.partition("+")[0]] if torch and torch.version else []
+        own = [versions.public(torch.version)] if torch and torch.version else []
         if torch and inputs.lock:
             result.torch_pinned_by = tuple(map(str, torch.asked_by[:1]))
         elif own and torch and not torch.is_preinstalled:

@@ -27,7 +27,7 @@ def locked_packages(uv: Uv, root: Path, lock: Lock, platform: Platform) -> Packa
     export.append("--no-config")  # whose required-version may not be that of our uv
     exported = uv.run([*export, *lock.arguments], root / lock.folder)
     rows = tomllib.loads(text.read(root / lock.folder / "uv.lock")).get("package", ())
-    markers, accepted, packages = _markers(platform), _tags(platform), {}
+    markers, accepted, packages = platform.markers, _tags(platform), {}
     for line in exported.splitlines():
         wanted = Line(line).requirement
         if not wanted or (wanted.marker and not wanted.marker.evaluate(markers)):
@@ -43,19 +43,6 @@ def locked_packages(uv: Uv, root: Path, lock: Lock, platform: Platform) -> Packa
             row.get("version", ""), (Origin("uv.lock"),), wheel, not wanted.url
         )
     return packages
-
-
-def _markers(platform: Platform) -> dict[str, str]:
-    return {
-        **dict.fromkeys(("python_full_version", "implementation_version"), f"{platform.python}.99"),
-        "python_version": platform.python,
-        "implementation_name": "cpython",
-        "platform_python_implementation": "CPython",
-        "os_name": "posix",
-        "sys_platform": "linux",
-        "platform_system": "Linux",
-        "platform_machine": platform.cpu,
-    }
 
 
 def _tags(platform: Platform) -> set[tags.Tag]:

@@ -102,7 +102,8 @@ class ManifestFile:
             return seen[id(node)]
         inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
         weight = 1 + sum(self._count_values(each, name, seen, depth + 1) for each in inner)
-        weight += len(node) // 100 if isinstance(node, str) else 0
+        if isinstance(node, str):
+            weight += len(node) // 100
         if weight > 1:
             seen[id(node)] = weight
         return weight

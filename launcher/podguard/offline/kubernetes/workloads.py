@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from podguard_entrypoint import archive
 from podguard_entrypoint.errors import PodguardError, UsageError
 from podguard_entrypoint.gate.report import EXIT_CODES
+from podguard_entrypoint.protocol import wire
 
 from ...images.facts import ImageFacts
 from ...images.image import Reference
@@ -29,7 +29,7 @@ class Guard:
         self._learn = learn
         self._with_affinity = with_affinity
         self._gate = archive.build(small=True)  # `kubectl apply` allows an object 256 KiB
-        version = hashlib.sha256(archive.build()).hexdigest()[:8]
+        version = wire.checksum(archive.build())[:8]
         self._config_map = additions.CONFIG_MAP_PREFIX + version
         self._namespaces: dict[str | None, None] = {}
         self.notes: list[str] = []

@@ -13,6 +13,7 @@ from docker.types import DeviceRequest, Mount
 
 from podguard_entrypoint.errors import UsageError
 from podguard_entrypoint.gate.probes.host import HostProbe
+from podguard_entrypoint.protocol.wire import PORT
 
 from ...model.offer import Offer, Terms
 from ...system import engine
@@ -109,20 +110,24 @@ class DockerProvider(Provider):
     def _networking(self, request: PodRequest) -> dict[str, Any]:
         env = dict(request.env)
         if self._client.networks.list(names=["bridge"]):
-            ports = {f"{request.port}/tcp": None if self._remote else ("127.0.0.1", 0)}
+            ports = {f"{PORT}/tcp": None if self._remote else ("127.0.0.1", 0)}
             return {"environment": env, "ports": ports, "labels": {_LABEL: ""}}
         # An engine without a bridge can only share its host's network.
-        env["PODGUARD_POD_PORT"] = str(request.port if self._remote else free_port())
+        env["PODGUARD_POD_PORT"] = str(PORT if self._remote else free_port())
         env["PODGUARD_POD_HOST"] = "0.0.0.0" if self._remote else "127.0.0.1"
         labels = {_LABEL: env["PODGUARD_POD_PORT"]}
         return {"environment": env, "network_mode": "host", "labels": labels}
 
     def _gpu_access(self, count: int) -> dict[str, Any]:
         """Ask only for what the engine has; if that is nothing, the gate will say so."""
-        has_nvidia = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
+
+        def has(device: str) -> bool:
+            return not self._remote and os.path.exists(device)
+
+        has_nvidia = has("/dev/nvidiactl") or has("/dev/dxg")
         if has_nvidia or "nvidia" in self._client.info().get("Runtimes", {}):
             return {"device_requests": [DeviceRequest(count=count, capabilities=[["gpu"]])]}
-        return {"devices": ["/dev/kfd", "/dev/dri"]} if os.path.exists("/dev/kfd") else {}
+        return {"devices": ["/dev/kfd", "/dev/dri"]} if has("/dev/kfd") else {}
 
     def _pod(self, container: Container) -> Pod:
         status = container.attrs["State"]

@@ -29,7 +29,7 @@ from podguard_entrypoint.protocol.machine import Frame, Refusal
 from podguard_entrypoint.protocol.messages import NO_PYTHON_MARKER
 
 from ...model.offer import Endpoint
-from ...model.secrets import is_a_secrets_name
+from ...model.secrets import looks_secret
 from ...system.shell import python_command
 from ...system.transport import NoAnswerError
 from ..connection import AgentReply
@@ -191,7 +191,7 @@ def _start(endpoint: Endpoint, errors: IO[bytes]) -> subprocess.Popen[bytes]:
     if endpoint.url:
         command, env = ssh_client.command_for(endpoint.url), ssh_client.environment()
     else:
-        ours = (n for n in os.environ if _NOT_PASSED_ON.match(n) or is_a_secrets_name(n))
+        ours = (n for n in os.environ if _NOT_PASSED_ON.match(n) or looks_secret(n))
         command, env = ["/bin/sh"], {n: os.environ[n] for n in os.environ.keys() - set(ours)}
     try:
         return subprocess.Popen(

@@ -210,7 +210,7 @@ def _create_body(request: PodRequest) -> dict[str, Any]:
         "cloud": terms.cloud.upper(),
         "disk": terms.disk_gb,
         "mounts": mounts,
-        "ports": [f"{request.port}/http"],
+        "ports": [f"{PORT}/http"],
         "env": request.env | {"RUNPOD_POD_USER": "0"},  # the volume belongs to root
         "entrypoint": list(request.command[:1]),
         "cmd": list(request.command[1:]),

@@ -126,7 +126,8 @@ class SimulatedPod:
     def _start(self, scenario: Scenario, tools: Path) -> None:
         obstacle = self._obstacle()
         if obstacle is not None or self.image is None:
-            self.system_log += [obstacle] if obstacle else []
+            if obstacle:
+                self.system_log.append(obstacle)
             self.start_at = float("inf")
             return
         path = [*filesystem.unpack(self.image, self.root / "disk"), str(tools)]
@@ -168,7 +169,7 @@ class SimulatedPod:
             **_speeds_of(name),
             "name": name,
             "machine": self.machine.number,
-            "count": self.count - self._has("missing-gpu"),
+            "count": self.count - 1 if self._has("missing-gpu") else self.count,
             "cuda": host.cuda,
             "driver": host.driver,
             "fault": host.fault,

@@ -203,8 +203,9 @@ class SlurmProvider(StewardedProvider):
     def _minutes_for(self, request: PodRequest) -> int:
         """Return as long as the run may take, or the partition allows."""
         partition = self._try(request.terms, request.offer, request.avoided_machines).partition
-        limits = self._run("sinfo", "--noheader", "-o%l", f"--partition={partition}").split()
-        longest = min(map(options.minutes_in, limits if partition else ()), default=math.inf)
+        asking = ("sinfo", "--noheader", "-o%l", f"--partition={partition}")
+        limits = self._run(*asking).split() if partition else []
+        longest = min(map(options.minutes_in, limits), default=math.inf)
         return max(int(min(math.ceil(request.seconds / 60), longest)), 1)
 
     def _run(self, *command: str) -> str:
@@ -225,7 +226,7 @@ def _offer(gres: str) -> Offer:
 
 
 def _names_a_partition(terms: Terms) -> bool:
-    return any(word.startswith(("--part", "-p")) for word in options.of_the_user(terms.sbatch))
+    return options.sets(options.of_the_user(terms.sbatch), "--part")
 
 
 def _said(done: Printed) -> str:

@@ -68,7 +68,7 @@ class Vast(Provider):
             "runtype": "args",
             "onstart": request.command[0],
             "args": list(request.command[1:]),
-            "env": request.env | {f"-p {request.port}:{request.port}": "1"},
+            "env": request.env | {f"-p {PORT}:{PORT}": "1"},
             "user": "root",
             "cancel_unavail": True,  # or a bid that cannot start leaves a disk that bills
         }

@@ -56,7 +56,7 @@ def keep_for_exec(context: AttemptContext) -> None:
         )
     context.doing("Kept for debugging")
     channel, contact, sessions = context.channel(), Contact(context), 0
-    entered, pods_limits = clock.awake(), limits.LimitsInThePod(context)
+    entered, pod_limits = clock.awake(), limits.LimitsInThePod(context)
     while context.attempt.phase is Stage.OPEN_TO_EXEC:
         context.adopt_limits()
         seconds = context.request.keep_on_failure
@@ -67,7 +67,7 @@ def keep_for_exec(context: AttemptContext) -> None:
             return
         try:
             sessions = channel.status().sessions
-            pods_limits.renew()
+            pod_limits.renew()
             contact.note_answer()
             clock.sleep(min(context.timeouts.retry, 1))
         except UnreachableError as error:

@@ -194,10 +194,13 @@ def _rented(context: AttemptContext) -> None:
     how = "Won a bid for" if lease.offer.bid else "Rented"
     how = "Queued for" if lease.state is LeaseState.QUEUED else how
     where, price = f" in {lease.region}" if lease.region else "", lease.price
-    where += f" from {context.pod.provider.title}" if plan.other_endpoints else ""
+    if plan.other_endpoints:
+        where += f" from {context.pod.provider.title}"
     text = f"{how} {lease.offer.gpu}{where} at ${price:.2f}/h: pod {lease.pod_id}."
     if context.pod.provider.capabilities.is_a_machine:
         text = _taken(context)
+    elif context.pod.provider.capabilities.is_free:
+        text = f"Started {lease.offer.gpu}{where}: pod {lease.pod_id}."
     context.say("rented", text)
     context.run.waiting_since = None
     ceiling = plan.gpu_filter.price_ceiling

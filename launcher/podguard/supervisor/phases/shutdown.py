@@ -14,7 +14,7 @@ from ...model.lease import LeaseState
 from ...model.outcome import Conclusion, Outcome
 from ...pods.channel import UnreachableError
 from ...pods.pod import UnconfirmedError
-from ...pods.release import release
+from ...pods.release import not_confirmed_gone, release
 from ...providers.errors import NotNowError, ProviderError
 from ...providers.provider import PodState
 from ...system.safeguards import safeguard
@@ -58,7 +58,7 @@ def delete(context: AttemptContext) -> None:
             context.say("forgotten", f"{text}: {problem}.", "warning")
             return
         message = (
-            f"Pod {pod.id} could not be confirmed gone and may still be billing: {problem}. "
+            f"Pod {pod.id} {not_confirmed_gone(lease)}: {problem}. "
             f"Run `podguard sweep`, or delete it in {pod.provider.title}'s console."
         )
         if pod.provider.capabilities.is_a_machine:
@@ -132,7 +132,8 @@ def _not_stopped(context: AttemptContext, problem: str) -> None:
         _hold_with_results(context, f"Pod {pod.id} holds the results, and is left as it is.")
     else:
         message = f"Pod {pod.id} holds results and could not be stopped"
-        message += "" if capabilities.is_free else ", so it is still billing"
+        if not capabilities.is_free:
+            message += ", so it is still billing"
         raise HoldError(Conclusion.of(Outcome.POD_NOT_GONE, f"{message}: {problem}."))
 
 

@@ -28,9 +28,9 @@ from .. import (
     checkpoints,
     deliveries,
     events,
+    host_watch,
     limits,
     orders,
-    poor_hosts,
     record,
     results,
     upload,
@@ -90,7 +90,7 @@ class _Worker:
         self._uploaded_boot: int | None = None
         self._bucket_orders = BucketOrders(context, self._channel)
         self._limits = limits.LimitsInThePod(context)
-        self._host_watch = poor_hosts.HostWatch(context)
+        self._host_watch = host_watch.HostWatch(context)
         self._job_watch = alerts.JobWatch(context)
         self.copies = results.Copies(context.run, context.attempt, context.timeouts)
 

@@ -211,7 +211,8 @@ class SimulatedRunPod:
         if (request.method, rest) == ("GET", ""):
             return Reply(200, shown(pod))
         if (request.method, rest) == ("GET", "/logs"):
-            return replace(logs(pod, request.query), delay=_SLOW_LOG * world.strikes("slow-log"))
+            reply = logs(pod, request.query)
+            return replace(reply, delay=_SLOW_LOG) if world.strikes("slow-log") else reply
         if (request.method, rest) == ("DELETE", "") or action == "terminate":
             if world.strikes("delete-fails"):
                 return problem(500, "internal error")

@@ -55,8 +55,8 @@ def install() -> None:
 def install_in_image(prefix: str) -> None:
     """Install the card in one of an image's own Pythons, which are really virtual environments."""
     install()
-    is_the_images = os.path.realpath(sys.prefix) == os.path.realpath(prefix)  # not one over it
-    if is_the_images and "get_interpreter_info" in "".join(getattr(sys, "orig_argv", ())):
+    is_image_python = os.path.realpath(sys.prefix) == os.path.realpath(prefix)  # not one over it
+    if is_image_python and "get_interpreter_info" in "".join(getattr(sys, "orig_argv", ())):
         sys.base_prefix = sys.prefix  # uv is asking, and looks for a system's Python
 
 

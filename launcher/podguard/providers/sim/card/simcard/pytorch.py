@@ -49,8 +49,8 @@ def patch(torch: Any) -> None:
     from .kernels import OnTheCpu
 
     card = {**settings(), **_installed}
-    is_the_hosts = str(Path(torch.__file__).parents[1]) in card.get("host_packages", ())
-    if "host_packages" in card and not is_the_hosts:  # a real one, which the job has installed
+    is_host_torch = str(Path(torch.__file__).parents[1]) in card.get("host_packages", ())
+    if "host_packages" in card and not is_host_torch:  # a real one, which the job has installed
         card["torch"] = str(torch.__version__)
         card.pop("targets", None)
     if hasattr(torch, "_simcard") or card.get("torch", "").endswith("+cpu"):
