@@ -29,7 +29,7 @@ from podguard.service.runs import command_in
 from podguard.service.sweep import sweep
 from podguard.supervisor import emergency, kept_pods, late_pods, loop, ownership
 from podguard.supervisor.group import Group
-from podguard.system import documents, trace, transport
+from podguard.system import documents, transport
 from podguard.system.clock import Clock, Timeouts
 from podguard.system.database import StoreError
 from podguard_entrypoint.errors import PodguardError
@@ -46,7 +46,6 @@ DEAF = "deaf"
 TIMEOUTS = replace(Timeouts().scaled(0.025), bucket=12)  # a transfer's process has to start
 
 # Every process of a schedule is forked from one that has imported this, and so starts warm.
-trace.get_ready()
 _SAMPLE = replace(run_of(), attempts=[attempt_of()])
 documents.loads(type(_SAMPLE), documents.dumps(_SAMPLE))
 

@@ -1,6 +1,7 @@
 """Today's records, with each value under the key that release af05d1d had for it."""
 
 from podguard.system import documents
+from podguard_entrypoint.protocol import wire
 
 _LIMITS = ("budget", "boot_timeout", "linger", "keep_on_failure", "max_attempts", "wait")
 _LIMITS += ("on_demand_after", "idle_timeout", "keep")
@@ -25,7 +26,7 @@ def in_version_4(work):
         since = old.pop("open_since")
         old["keep_until"] = since and since + request["keep_on_failure"]
         for name in (name for name in ("first_gate", "gate") if old[name]):
-            old[name] = getattr(attempt, name).to_json()
+            old[name] = _gate_in_version_4(getattr(attempt, name))
     return document | {"spec": spec}
 
 
@@ -37,3 +38,11 @@ def _meter(attempt):
         "earlier_seconds": attempt.billed_seconds(0),
         "stopped_at": max((charge.until or 0 for charge in lease.bill), default=0),
     }
+
+
+def _gate_in_version_4(report):
+    document, survey = report.to_json(), report.survey
+    for old, gpu in zip(document["gpus"], survey.gpus, strict=True):
+        old |= {"_mig": gpu.mig, "_health": wire.encode(gpu.health)}
+    private = {"_build": wire.encode(survey.build), "_ram_bytes": survey.ram, "_cpus": survey.cpus}
+    return document | private

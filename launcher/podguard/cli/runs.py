@@ -141,10 +141,11 @@ def cancel(
         name = service.named_or_only(Store(), None).id if run_id is None else run_id
         try:
             run = cancellation.cancel(name, _Quiet(), discard=discard)
-        except NoSuchRunError:
+        except NoSuchRunError as error:
             swept = discard and account.discard(name, account.to_ask(provider), Accounts())
             if not swept:
-                raise
+                hint = "--discard also takes a pod's id from `podguard sweep --account`"
+                raise NoSuchRunError(f"{error}, and {hint}") from None
             return _show_swept([swept], dry_run=False, as_json=as_json)
         if as_json:
             print_json(watchers.report(Store(), run))

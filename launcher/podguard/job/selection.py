@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from podguard_entrypoint.errors import UsageError
+from podguard_entrypoint.files.names import OWN_FOLDER
 from podguard_entrypoint.files.software import is_environment
 from podguard_entrypoint.files.tree import folders_of
 from podguard_entrypoint.gate.facts import NOTHING
@@ -273,8 +274,8 @@ class _Walker:
         if entry.path in self._never:
             return self._never[entry.path]
         is_among_results = self._for_results and os.path.dirname(entry.path) in self._for_results
-        if is_among_results and (home.home() / "runs" / entry.name).is_dir():
-            return Stays.RESULTS  # asked only now, since another run may just have made it
+        if is_among_results and _is_of_a_run(entry, name, listed):
+            return Stays.RESULTS
         if stat.S_ISDIR(entry.status.st_mode):
             return self._take_folder(entry, name, listed)
         is_tracked = listed is not None and name in listed.tracked
@@ -360,6 +361,14 @@ def _statuses_in(path: str) -> tuple[list[str], list[os.stat_result]]:
 def _are_plain(names: list[str], statuses: list[os.stat_result]) -> bool:
     are_files = all(map(stat.S_ISREG, {status.st_mode for status in statuses}))
     return are_files and not credentials.may_be_among(names)
+
+
+def _is_of_a_run(folder: _Child, name: str, listed: _Listed | None) -> bool:
+    """Of a run that this machine does not know, results go along only if they are committed."""
+    if (home.home() / "runs" / folder.name).is_dir():  # another run may just have made it
+        return True
+    is_tracked = listed is not None and name in listed.with_tracked
+    return not is_tracked and os.path.isdir(f"{folder.path}/{OWN_FOLDER}")
 
 
 def _is_software(folder: _Child) -> bool:

@@ -71,7 +71,12 @@ def _time_limit(text: str) -> float:
 
 
 def _delay_or_off(text: str) -> float:
-    return NEVER if text.strip().lower() in ("off", "false") else durations.parse(text)
+    if text.strip().lower() in ("off", "false"):
+        return NEVER
+    try:
+        return durations.parse(text)
+    except UsageError as error:
+        raise UsageError(f"{error}, or off") from None
 
 
 def _url(text: str) -> str:

@@ -79,7 +79,9 @@ class Store:
     def save(self, run: Run) -> None:
         """Store a run and the leases that it holds, all or nothing."""
         self._db.execute_together(_statements_to_save(run))
-        run_files.save(run)
+        # Our lock is gone with a deleted folder, so a new file would bring a second owner.
+        if self._db.is_in_place or run.id in run_files.ids():
+            run_files.save(run)
         if run.state is RunState.ENDED:  # old rows hold the job's secrets
             with passing_over(StoreError):
                 self._db.erase_history()

@@ -252,8 +252,13 @@ def _slips_in(request: Request, job: Job) -> Iterator[str]:
         yield from variations.warnings_of(job.variations)
     elif request.parallel:
         yield "--parallel does nothing without --each."
-    if request.hedge not in (None, NEVER) and request.volume_and_path()[0]:
-        yield "--hedge does nothing with a network volume, which a second host would get to see."
+    if request.hedge is not None and request.hedge < NEVER:
+        if request.volume_and_path()[0]:
+            yield "--hedge does nothing with a network volume, which a second host would see."
+        elif request.max_attempts == 1:
+            yield "--hedge does nothing with --max-attempts 1, which allows one pod."
+        elif request.hedge >= request.boot_timeout:
+            yield "--hedge does nothing unless it is shorter than --boot-timeout."
     yield from preflight.limits_after_the_dashes(job, request.budget, request.max_price)
 
 

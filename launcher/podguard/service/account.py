@@ -36,7 +36,7 @@ class ListedPod(Swept):
     age_seconds: float | None
     price_usd_per_hour: float | None
     cost_usd: float | None
-    """As if it had run all the time. None for a stopped pod, of which that is not known."""
+    """Its rent, as if it had run all the time. Of a stopped pod it is not known."""
 
 
 def to_ask(given: str | None) -> list[Endpoint]:
@@ -92,7 +92,7 @@ def _reason_to_spare(pod: Pod, name: names.PodName, log: str, now: float) -> str
     if pod.state is PodState.FAILED:
         return "its host is out of sight, and a job may be working"
     if now < name.up_by and pod.state is not PodState.RUNNING:
-        return f"it has {durations.show(name.up_by - now)} left to come up"
+        return f"it has {durations.show(name.up_by - now)} left to come up, and may be working"
     if IN_USE_MARKER in log or STARTED_MARKER in log:
         return "it has a job, and ends itself after that"
     if pod.state is PodState.RUNNING and not (NO_PYTHON_MARKER in log and now >= name.up_by):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -35,6 +36,14 @@ class Database:
         """Open a database, and migrate it in one transaction if it is older than this version."""
         self.path = path
         self._connection = self._guarded(lambda: _connect(path, version, migrate, durable))
+        self._file = self._guarded(path.stat)
+
+    @property
+    def is_in_place(self) -> bool:
+        """False once the file has been deleted or moved aside."""
+        with contextlib.suppress(OSError):
+            return os.path.samestat(self._file, self.path.stat())
+        return False
 
     def execute(self, query: str, *values: Any) -> list[Any]:
         return self._guarded(lambda: self._connection.execute(query, values).fetchall())

@@ -200,6 +200,13 @@ def test_a_link_that_leads_nowhere_is_no_match_for_include():
         selection.select(Path.cwd(), ("data/b.csv",))
 
 
+def test_results_of_a_run_from_another_machine_stay_unless_they_are_committed():
+    write({f"outputs/{run}/{name}": "" for run in "ab" for name in ("model", ".podguard/report")})
+    git("init"), git("add", "outputs/a")
+    chosen = selection.select(Path.cwd(), (), {Path("outputs"): selection.Stays.RESULTS})
+    assert sorted(chosen.files) == ["outputs/a/.podguard/report", "outputs/a/model"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_a_checkout", [True, False])
 def test_only_the_results_of_runs_stay_and_git_would_not_commit_them(cloud, is_a_checkout):

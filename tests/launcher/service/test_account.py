@@ -12,6 +12,7 @@ from podguard.pods import names
 from podguard.providers.sim.apis.exchange import Reply
 from podguard.providers.sim.scenario import Fault, GpuSpec, HostSpec, ImageSpec
 from tests.support import eventually, write
+from tests.support.records import run_of
 from tests.support.rentals import (
     A40,
     SLEEPS,
@@ -102,6 +103,15 @@ def test_a_working_job_and_a_restarting_pod_with_results_are_spared(account, sta
             pod.start_at = math.inf
     assert ([each["action"] for each in after_the_deadline(pod)], pod.state) == (["spared"], state)
     assert list(pod.workspace.glob(".podguard/run/job/partial"))
+
+
+def test_a_run_whose_supervisor_outlives_the_store_is_not_handed_to_a_second():
+    supervisors = Store()
+    supervisors.save(run := run_of())
+    shutil.rmtree(os.environ["PODGUARD_HOME"])
+    Store()
+    supervisors.save(run)
+    assert Store().all() == []
 
 
 def test_a_pod_whose_log_cannot_be_read_is_spared(account, monkeypatch):

@@ -1,6 +1,7 @@
 """A second pod races one that is late. The first to pass the gate does the work."""
 
 import math
+import threading
 
 import pytest
 
@@ -14,7 +15,7 @@ from podguard.supervisor.group import Group
 from podguard.supervisor.loop import own, supervise
 from podguard.supervisor.phases import rental
 from podguard.system.clock import Clock, Timeouts
-from tests.support import write
+from tests.support import eventually, write
 from tests.support.boots import QuickClock
 from tests.support.plans import quote_for
 from tests.support.rentals import (
@@ -211,3 +212,35 @@ def test_without_a_store_the_bills_of_both_are_ended(cloud):
         rental.create(context, candidate, context.constraints()[0])
     emergency.cancel(Store().find("id"), Accounts(Clock(), TIMEOUTS), discard=True)
     assert (len(simulator.world.pods), simulator.world.living) == (2, [])
+
+
+def test_vasts_gap_between_calls_hides_neither_pod(cloud):
+    cloud(provider="vast", gpus=two_offers(STUCK, GOOD), boot_seconds=2, call_gap_scale=0.1)
+    assert race("--boot-timeout", "40s") == "succeeded"
+    assert attempts("reason") == ["not-needed", "finished"]
+
+
+def test_a_log_that_does_not_come_holds_up_neither_the_second_pod_nor_the_job(cloud):
+    simulator = cloud(gpus=two_offers(STUCK, GOOD))
+    answer, job_has_run, waits = simulator.answer, threading.Event(), []
+
+    def without_logs(request, url):
+        if request.path.endswith("/logs"):
+            waits.append(job_has_run.wait(60))
+        return answer(request, url)
+
+    simulator.answer = without_logs
+    conclusion = supervise_here(JOB, "--hedge", "3s", retry=1)
+    job_has_run.set()
+    given_up = [line for line in Store().find("id").log_path.open() if "timed out" in line.lower()]
+    assert (conclusion.outcome, given_up) == ("succeeded", [])
+    assert eventually(lambda: waits)
+
+
+@pytest.mark.parametrize("options", [("0", "--max-attempts", "1"), ("2h",)])
+def test_a_hedge_that_cannot_happen_gets_a_warning(cloud, options):
+    cloud()
+    write({"job.py": JOB})
+    assert "--hedge does nothing" in str(
+        quote_for(["job.py", "--hedge", *options], Store()).warnings
+    )

@@ -201,7 +201,7 @@ def test_a_source_that_is_as_bad_from_home_is_not_the_hosts_fault(cloud, downloa
 
 
 @pytest.mark.parametrize(
-    ("rate", "is_the_hosts", "matters_to_others"),
+    ("rate", "is_host_fault", "matters_to_others"),
     [
         (Rate("pypi.org", 1e6), True, True),
         (Rate("pypi.org", 60e6), True, False),
@@ -209,14 +209,14 @@ def test_a_source_that_is_as_bad_from_home_is_not_the_hosts_fault(cloud, downloa
         (Rate("pip.corp.example", unreachable="Name or service not known"), False, True),
     ],
 )
-def test_whose_fault_a_slow_index_is(cloud, monkeypatch, rate, is_the_hosts, matters_to_others):
+def test_whose_fault_a_slow_index_is(cloud, monkeypatch, rate, is_host_fault, matters_to_others):
     cloud()
     write({"job.py": ""})
     plan = quote_for(["job.py", "--min-download", "100"], Store()).plan
     plan = replace(plan, task=replace(plan.task, sources=(DownloadSource("index"),)))
     monkeypatch.setenv("UV_DEFAULT_INDEX", "https://pypi.org/simple")
     (found,) = shortfalls_in(conclude([])._replace(downloads=(rate,)), plan)
-    assert (found.is_the_hosts, found.matters_to_others) == (is_the_hosts, matters_to_others)
+    assert (found.is_host_fault, found.matters_to_others) == (is_host_fault, matters_to_others)
 
 
 SETUP = """\

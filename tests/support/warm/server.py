@@ -40,13 +40,12 @@ def running(address, env):
 
 
 def _warm_up():
-    from podguard.system import documents, processes, trace
+    from podguard.system import documents, processes
 
     from ..records import attempt_of, run_of
 
     for name in _MODULES:
         importlib.import_module(f"podguard.{name}")
-    trace.get_ready()
     sample = replace(run_of(), attempts=[attempt_of()])
     documents.loads(type(sample), documents.dumps(sample))
     processes.PYTHON_MODULE = CLIENT

@@ -1,13 +1,17 @@
 """Waits for the first answer of a new pod's agent, and asks the provider why there is none.
 
-Of two pods, the first to pass a trial of the gate is used.
+Of two pods, the first to pass a trial of the first gate is used.
 """
 
 from __future__ import annotations
 
+import queue
+import threading
+
 from podguard_entrypoint import durations
 from podguard_entrypoint.gate.report import Finding
 
+from ... import providers
 from ...model.lease import LeaseState
 from ...pods import acquisition
 from ...pods.channel import AgentError, UnreachableError
@@ -36,7 +40,7 @@ def wait_for_a_pod(context: RunContext) -> None:
             return
         limits.renew(context)
         for watch in watches:
-            if event := watch.look():
+            if event := watch.look(watches):
                 watch.context.report(event)
                 return
         if any(watch.is_nearly_up for watch in watches):
@@ -62,6 +66,8 @@ class _BootWatch:
         self._hedge = Hedge(context)
         self._news = ("", context.clock.awake())
         """What the provider last said of the pod, and since when."""
+        self._log = _LogReader(context)
+        self._message = ""
         self._begin()
 
     @property
@@ -97,7 +103,7 @@ class _BootWatch:
         silent_for = now - since if log.strip() else 0  # a key may lack the right to read logs
         return self._hedge.rent_if_due(now - self._deadline + self._limit, silent_for)
 
-    def look(self) -> events.Event | None:
+    def look(self, rivals: list[_BootWatch]) -> events.Event | None:
         """Return what ends the wait for this pod, if anything does."""
         context = self.context
         if reason := context.limit_reached():
@@ -110,7 +116,12 @@ class _BootWatch:
                     return event
             if not self._pod.provider.capabilities.answers_at_once:
                 self._pause = min(self._pause * 1.5, context.timeouts.provider_poll)
-            self._next_look = context.clock.awake() + self._pause
+            now = context.clock.awake()
+            self._next_look = now + self._pause
+            for rival in rivals:  # of two calls in a row, a rate limit would always refuse one
+                rival._next_look = max(rival._next_look, now + self._pause / 2)
+        if (log := self._log.take()) is not None and (event := self._in_the_log(log)):
+            return event
         if not self._is_overdue():
             return None
         if self._is_queued:
@@ -161,15 +172,17 @@ class _BootWatch:
         self._was_up = is_up
         if is_new_address and self._starts < _RESTART_LOOP:
             return None  # the agent may well answer there
-        return self._in_the_log(pod) or self._in_the_state(pod)
+        self._message = pod.message
+        if event := self._in_the_state(pod):
+            return self._in_the_log(self._log.read()) or event  # the log may name the cause
+        self._log.begin()
+        return None
 
-    def _in_the_log(self, pod: Pod) -> events.Event | None:
-        context, log = self.context, pod.message
-        with passing_over(ProviderError):
-            log += "\n" + self._pod.logs()
+    def _in_the_log(self, logged: str) -> events.Event | None:
+        context, log = self.context, f"{self._message}\n{logged}"
         if log != self._news[0]:
             self._news = (log, context.clock.awake())
-        if last_line := log.strip().rpartition("\n")[2]:
+        if last_line := (self._message.strip() or logged.strip()).rpartition("\n")[2]:
             context.doing("Starting the container", last_line[:80])
         if not (error := boot_errors.find(log)):
             return None
@@ -195,6 +208,32 @@ class _BootWatch:
             if now - self._up_since >= self.context.timeouts.port:
                 return events.HostFailed("The container runs, but its port never answers.")
         return None
+
+
+class _LogReader:
+    """A log can take ten seconds to come, in which a pod may be ready or a run cancelled."""
+
+    def __init__(self, context: AttemptContext) -> None:
+        self._context = context
+        self._arrived: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._reading: threading.Thread | None = None
+
+    def read(self) -> str:
+        """It has a provider of its own, since none can be shared between threads."""
+        context, lease = self._context, self._context.lease
+        with passing_over(ProviderError):
+            provider = providers.connect(lease.endpoint, context.clock, context.timeouts)
+            return provider.logs(str(lease.pod_id))
+        return ""
+
+    def begin(self) -> None:
+        if not (self._reading and self._reading.is_alive()):
+            work = trace.carried(lambda: self._arrived.put(self.read()))
+            self._reading = threading.Thread(target=work, daemon=True)
+            self._reading.start()
+
+    def take(self) -> str | None:
+        return None if self._arrived.empty() else self._arrived.get()
 
 
 def _tell_of_the_allocation(context: AttemptContext, pod: Pod) -> None:
