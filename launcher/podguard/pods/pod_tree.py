@@ -51,7 +51,7 @@ def listing_of(
             progress(0, 0)
             continue
         entries += page.entries
-        if len(entries) >= page.total:
+        if len(entries) >= (page.total or 0):  # the first release's agent sends null
             return (page.notes or Listing())._replace(entries=entries)
 
 

@@ -15,7 +15,7 @@ from podguard.supervisor import kept_pods, loop
 from podguard.supervisor.group import Group
 from tests.support import parts, write
 from tests.support.plans import quote_for
-from tests.support.rentals import A40, RTX_4090, settings_for_both, supervise_here
+from tests.support.rentals import A40, RTX_4090, podguard, settings_for_both, supervise_here
 
 USUAL = "runpod/pytorch:1.0.2-cu1281-torch280-ubuntu2404"
 SMALL_TORCH = "vastai/pytorch:2.8.0-cu128-cuda-12.9-mini-py312-2026-08-21"
@@ -130,3 +130,11 @@ def test_a_kept_pods_image_goes_before_a_smaller_one(market):
     loop.own("id", Accounts(), Group())
     assert quote_for(["job.py"], Store()).plan.takes_from == "id"
     kept_pods.delete(Store(), "id", Accounts())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("image", ["runpod/base:1.0.2-ubuntu2404", "vastai/base-image:cuda-12.8.1"])
+def test_a_rehearsal_has_pip_in_an_image_without_torch(image):
+    command = ("python", "-m", "pip", "--version")
+    done = podguard("run", "--provider", "sim", "--image", image, "--force", "--", *command)
+    assert done.stdout.startswith("pip "), done.stderr

@@ -64,7 +64,7 @@ def unpack(image: ImageSpec, disk: Path) -> list[str]:
         (disk / name).mkdir(parents=True, exist_ok=True)
     if not image.python:
         return []
-    _environment(disk / "usr", "python3")
+    of_the_system = _environment(disk / "usr", "python3")
     packages = _environment(disk / "usr/local", "python")
     _write_command(disk / "usr/bin/nvidia-smi", disk / "usr/bin/python3", _NVIDIA_SMI)
     if image.torch:
@@ -73,6 +73,12 @@ def unpack(image: ImageSpec, disk: Path) -> list[str]:
         (packages / "host.pth").write_text("".join(lines))
         claim_torch(image, packages)
         _share_commands(disk / "usr/local/bin")
+    elif image.pip and (pip := importlib.util.find_spec("pip")) and pip.origin:
+        (shared := disk / "usr/local/share").mkdir(exist_ok=True)  # where no upgrade writes
+        if not (shared / "pip").exists():
+            (shared / "pip").symlink_to(Path(pip.origin).parent)
+        for folder in (of_the_system, packages):
+            (folder / "pip.pth").write_text(f"{shared}\n")
     if image.torch_family:
         _claim_its_family(image, packages)
     if image.old_uv:

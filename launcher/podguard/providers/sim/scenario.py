@@ -126,6 +126,8 @@ class ImageSpec:
     """The NAME=VALUE words that it sets."""
     torch_family: bool = False
     """Whether it has the torchvision and torchaudio of its torch."""
+    pip: bool = False
+    """Whether it has pip, if it has no torch."""
     old_uv: bool = False
     """Whether the uv on its PATH is 0.9.0."""
 
