@@ -454,6 +454,12 @@ def test_an_image_without_python_is_blamed(engine):
     assert len(done.report["attempts"]) == 1
 
 
+def test_gpus_judges_by_an_image_that_only_the_engine_has():
+    podguard_json("wrap", "base", "-t", "labelled")
+    done = podguard("gpus", "--provider", "docker", "--image", "labelled")
+    assert "read from its podguard label" in done.stdout + done.stderr
+
+
 def test_a_wrapped_image_keeps_its_settings_and_is_known_from_its_manifest(engine, tmp_path):
     original = build(
         engine,

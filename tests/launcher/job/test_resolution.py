@@ -109,6 +109,12 @@ def test_a_git_dependency_that_computes_its_list_gets_the_true_reason(market, tm
     assert plan.warnings == []
 
 
+def test_where_nothing_resolves_markers_are_still_judged_by_the_pods_python(market):
+    pins = "torch==2.4.1 ; python_version >= '3.12'\ntorch==2.6.0 ; python_version < '3.12'"
+    plan = plan_with(f"--no-index\n{pins}", "--force")
+    assert (plan.torch, plan.basis) == ("2.4.1+cu121", "guessed")
+
+
 PYPROJECT = "[project]\nname = 'p'\nversion = '1'\n"
 FOR_WINDOWS = "torch==2.7.1+cpu ; sys_platform == 'win32'"
 PINS = {

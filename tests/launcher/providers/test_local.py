@@ -34,6 +34,11 @@ def test_conformance(check):
     check(providers.connect(Endpoint("local")), "")
 
 
+def test_of_a_long_log_the_end_is_read():
+    write({".podguard-runs/pod.log": "a line\n" * 10**6 + "the last line\n"}, Path.home())
+    assert providers.connect(Endpoint("local")).logs("pod").endswith("a line\nthe last line\n")
+
+
 def test_a_job_has_the_machines_packages_and_home_and_a_folder_of_its_own():
     done = run_job("import os, own; open('result', 'w').write(os.environ['HOME'])")
     assert results() == {"result": os.fsencode(Path.home())}, done.stderr
