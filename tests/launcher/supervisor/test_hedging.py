@@ -244,3 +244,11 @@ def test_a_hedge_that_cannot_happen_gets_a_warning(cloud, options):
     assert "--hedge does nothing" in str(
         quote_for(["job.py", "--hedge", *options], Store()).warnings
     )
+
+
+def test_the_progress_of_a_race_says_which_pod_it_is_of(cloud, monkeypatch):
+    shown = []
+    monkeypatch.setattr(Store, "set_activity", lambda _, run, text: shown.append(text))
+    with_boots(cloud, [900, 60])
+    first = Store().find("id").attempts[0].lease.pod_id
+    assert any(text.startswith(f"Starting the container: pod {first}: ") for text in shown), shown

@@ -183,7 +183,8 @@ class _BootWatch:
         if log != self._news[0]:
             self._news = (log, context.clock.awake())
         if last_line := (self._message.strip() or logged.strip()).rpartition("\n")[2]:
-            context.doing("Starting the container", last_line[:80])
+            whose = f"pod {context.lease.pod_id}: " if context.rival else ""
+            context.doing("Starting the container", whose + last_line[:80])
         if not (error := boot_errors.find(log)):
             return None
         finding = error.judge(
