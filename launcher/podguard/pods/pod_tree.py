@@ -6,7 +6,7 @@ import itertools
 import secrets
 import time
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from podguard_entrypoint.files.local import digest_of_piece, read_piece
@@ -14,6 +14,7 @@ from podguard_entrypoint.files.manifests import Listing
 from podguard_entrypoint.files.tree import Destination, Entry, Piece, Progress, Tree, silent
 from podguard_entrypoint.protocol import calls
 from podguard_entrypoint.protocol.messages import FileContents
+from podguard_entrypoint.protocol.wire import checksum
 
 from ..system.pipelining import answers_in_order
 from ..system.safeguards import safeguard
@@ -91,8 +92,25 @@ class PodTree(Tree):
         return changed
 
     def write(self, entries: Sequence[Entry], progress: Progress) -> set[str]:
+        return self._write(entries, progress, read_piece)
+
+    def save(self, name: str, content: bytes) -> None:
+        """Write a file from memory, since the disk at home may be full."""
+        entry = Entry(name, len(content), time.time_ns(), version=checksum(content))
+        self._write([entry], silent, lambda _, offset, length: content[offset : offset + length])
+
+    def remove(self, names: Collection[str]) -> None:
+        for some in _in_groups(names):
+            self._channel.call(calls.Remove(self._name, some))
+
+    def _write(
+        self,
+        entries: Sequence[Entry],
+        progress: Progress,
+        read: Callable[[Entry, int, int], bytes | None],
+    ) -> set[str]:
         def send(pieces: Sequence[Piece]) -> int:
-            parts = [(piece, read_piece(*piece)) for piece in pieces]
+            parts = [(piece, read(*piece)) for piece in pieces]
             changed.update(entry.name for (entry, *_), data in parts if data is None)
             whole = [(piece, data or b"") for piece, data in parts if piece[0].name not in changed]
             data = b"".join(data for _, data in whole)
@@ -114,10 +132,6 @@ class PodTree(Tree):
         for _, sent in answers_in_order(send, batches, self._channel.pieces_at_once):
             progress(done := done + sent, total)
         return changed
-
-    def remove(self, names: Collection[str]) -> None:
-        for some in _in_groups(names):
-            self._channel.call(calls.Remove(self._name, some))
 
     def _use_what_is_here(self, entries: Sequence[Entry], target: Destination) -> None:
         """Spare a file that was renamed, or has only grown, the journey of what has come before."""

@@ -60,9 +60,8 @@ def upload(context: AttemptContext, progress: Progress) -> bool:
         context.say_once("no-checkpoint", text)
     if manifest is None:
         return False
-    pod, path = PodTree(context.channel(), RESTORED), run.folder / "have-to-send"
-    path.write_bytes(manifest.dump())
-    sync([entry_at(str(path), MANIFEST)], pod)  # from which the pod tells what it lacks
+    pod = PodTree(context.channel(), RESTORED)
+    pod.save(MANIFEST, manifest.dump())  # from which the pod tells what it lacks
     files = {stored_name(e.version): e for e in manifest.to_restore() if e.is_file}
     entries = [e._replace(name=name, path=have[e.path].path) for name, e in files.items()]
     if sync(entries, pod, progress):

@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import Sequence
 
-from podguard_entrypoint.files.local import entry_at
 from podguard_entrypoint.files.tree import Entry, Progress, sync
 from podguard_entrypoint.protocol import wire
 from podguard_entrypoint.protocol.messages import MANIFEST, PROJECT, WANTED, WantedContent
@@ -35,8 +34,7 @@ def project(context: AttemptContext, progress: Progress) -> None:
     if hashed:
         described = [Entry(*entry[:6]) for entry in hashed]
         wanted = WantedContent(described, [digests[e.version] for e in hashed], [*over.values()])
-        (path := run.folder / "have-wanted").write_text(json.dumps(wire.encode(wanted)))
-        sync([entry_at(str(path), MANIFEST)], PodTree(channel, WANTED))
+        PodTree(channel, WANTED).save(MANIFEST, json.dumps(wire.encode(wanted)).encode())
         listing_of(channel, "supplied", progress, copies=size)
     _mirror(entries, PodTree(channel, PROJECT), progress)
     if volume and hashed:

@@ -161,6 +161,13 @@ def test_a_piece_may_come_twice_but_never_after_a_gap():
     assert Path("tree/f").read_bytes() == b"abcde"
 
 
+def test_a_file_from_memory_arrives_whole_and_replaces_the_last(monkeypatch):
+    tree = PodTree(Pod(monkeypatch), PROJECT)
+    for content in (os.urandom(10_000_000), b"short"):
+        tree.save("file", content)
+        assert Path("volume/.podguard/run/job/file").read_bytes() == content
+
+
 def test_small_files_travel_together(monkeypatch):
     pod = Pod(monkeypatch)
     sync(entries_of({str(number): "x" for number in range(900)}), PodTree(pod, PROJECT))

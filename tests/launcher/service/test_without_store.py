@@ -15,12 +15,13 @@ from podguard.model import run_files
 from podguard.model.store import Store
 from podguard.pods.pod import Accounts
 from podguard.providers.rate_limit import Priority, RateLimit
-from podguard.providers.sim.scenario import Fault
-from podguard.supervisor import emergency
+from podguard.providers.sim.scenario import Fault, Volume
+from podguard.supervisor import emergency, upload
 from podguard.supervisor import ending as closing
 from podguard.supervisor.events import ClockSet
 from podguard.supervisor.transitions import transition
 from podguard.system.clock import Clock, Timeouts
+from podguard_entrypoint.files.tree import silent
 from tests.support import eventually
 from tests.support.disks import fill, small_disk
 from tests.support.rentals import (
@@ -103,6 +104,23 @@ def test_a_job_outlives_a_full_disk_and_its_pod_is_then_stopped(cloud, state):
     assert "its disk is full" in errors
     filler.unlink()
     assert (podguard("attach", run_id).returncode, results()) == (0, {"result": b"x"})
+
+
+def test_an_upload_needs_no_room_at_home(cloud, state, monkeypatch):
+    send = upload.project
+
+    def on_a_full_disk(context, _):
+        filler = fill(state)
+        try:
+            send(context, silent)
+        finally:
+            filler.unlink()
+
+    cloud(volumes=(Volume("data"),))
+    monkeypatch.setattr(upload, "project", on_a_full_disk)
+    conclusion = supervise_here("open('result', 'w').write('x')", "--volume", "data")
+    assert conclusion.outcome == "succeeded"
+    assert results() == {"result": b"x"}
 
 
 def test_results_that_do_not_fit_leave_room_for_the_store_and_warn_early(cloud, state):
