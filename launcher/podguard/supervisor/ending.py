@@ -75,7 +75,7 @@ def announce(context: RunContext) -> None:
 def clear_up(work: Run | Batch) -> None:
     """Remove the files of an ended run or batch that only a pod needs."""
     Snapshot(work.folder).remove()
-    for pattern in (AGENT_FILE, LIBRARY_FILE, checkout.PATCH, "have"):
+    for pattern in (AGENT_FILE, LIBRARY_FILE, checkout.PATCH, "have*"):
         for path in work.folder.glob(pattern):
             with passing_over(OSError):
                 path.unlink()
